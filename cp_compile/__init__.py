@@ -1,0 +1,1 @@
+"""Context parallelism as a ``torch.compile`` backend."""

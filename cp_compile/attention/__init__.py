@@ -1,0 +1,1 @@
+"""Attention over shards: plans, schedules and the tile loop. Knows no FX."""

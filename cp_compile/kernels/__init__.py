@@ -1,0 +1,1 @@
+"""Attention of one query buffer over one key buffer, on one device. Knows no ranks."""

@@ -1,0 +1,124 @@
+"""What every kernel is given, and what it hands back.
+
+Shapes: q is ``(B, H, Sq, D)``, k is ``(B, G, Sk, D)`` and v is ``(B, G, Sk, Dv)``, where G divides H.
+The last stride of each is 1; the other strides are free, and may be 0. ``lse`` is ``(B, H, Sq)``, a
+natural logarithm, in float32 (float64 for float64 inputs).
+"""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from cp_compile.expr import Expr, Values
+
+#: The most queries, and the most keys, in a tile.
+TILE = 128
+ALL = slice(None)
+
+
+class Kind(enum.IntEnum):
+    """What the mask leaves of a tile."""
+
+    EMPTY = 0
+    FULL = 1
+    CAUSAL = 2  # a square whose row i sees its columns 0 to i
+    PARTIAL = 3
+
+
+@dataclass(frozen=True, eq=False)
+class Tiles:
+    """The sparsity of one query buffer over one key buffer. All layers of a step share it.
+
+    The borders cut each buffer into blocks of 1 to `TILE` tokens. A short block may stand anywhere.
+    Positions are consecutive within a block.
+    """
+
+    q_positions: Tensor  # (Sq,) int64, on the device: each query's place in the whole sequence
+    kv_positions: Tensor  # (Sk,)
+    q_borders: Sequence[int]  # from 0 to Sq
+    kv_borders: Sequence[int]  # from 0 to Sk
+    kinds: Tensor  # (B or 1, query blocks, key blocks) uint8, on the CPU
+    derived: dict[Any, Any] = field(default_factory=dict)  # a kernel's own form of the above
+
+
+@dataclass(frozen=True, eq=False)
+class Scoring:
+    """How ``q . k`` becomes the softmax's input: ``where(mask, score(scale * q . k), -inf)``."""
+
+    scale: float
+    mask: Expr  # true throughout a FULL tile; never depends on the score
+    score: Expr  # the bare variable when there is no score function; may be -inf
+    operands: Sequence[Tensor] = ()  # any dtype, rank and strides
+    scalars: Sequence[int] = ()
+    first_head: int = 0  # the variable h of the buffer's first query head
+    dropout: float = 0.0  # of the weights, after the softmax; lse does not see it
+    seed: Tensor | None = None  # 0-d int64; the draw depends on (seed, b, h, q, kv) alone
+
+    def on(self, tiles: Tiles, q: Tensor, batch: slice, rows: slice, columns: slice) -> Values:
+        """Evaluates expressions over a rectangle, to tensors that broadcast to ``(B, H, rows, columns)``."""
+        b, h, row = (torch.arange(size, device=q.device) for size in q.shape[:3])
+        variables = {
+            "b": b[batch, None, None, None],
+            "h": h[None, :, None, None] + self.first_head,
+            "q": tiles.q_positions[None, None, rows, None],
+            "row": row[None, None, rows, None],
+            "kv": tiles.kv_positions[None, None, None, columns],
+        }
+        return Values(variables, self.operands, self.scalars)
+
+
+class Upstream(NamedTuple):
+    """What the backward pass knows of each query. `out` and `lse` cover all keys, on all ranks."""
+
+    grad_out: Tensor
+    out: Tensor
+    lse: Tensor  # finite, also for a row that sees no key
+    grad_lse: Tensor | None
+
+
+class Output(NamedTuple):
+    """Attention of ``q[batch, :, rows]`` over some keys. A row that sees none has out 0 and lse -inf."""
+
+    batch: slice
+    rows: slice
+    out: Tensor
+    lse: Tensor
+
+
+class Gradients(NamedTuple):
+    """Terms to add to ``dq[batch, :, rows]``, ``dk[batch, :, columns]`` and ``dv[batch, :, columns]``."""
+
+    batch: slice
+    rows: slice
+    columns: slice
+    dq: Tensor
+    dk: Tensor
+    dv: Tensor
+
+
+class Kernel(Protocol):
+    """A module with these two functions. Each yields pieces that cover every non-empty tile once.
+
+    The caller merges the pieces, which may have any float dtype and strides, and may write to them.
+    """
+
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, tiles: Tiles, scoring: Scoring) -> Iterator[Output]: ...
+
+    def backward(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        upstream: Upstream,
+        tiles: Tiles,
+        scoring: Scoring,
+        operand_grads: Mapping[int, Tensor],
+    ) -> Iterator[Gradients]:
+        """`operand_grads` has a contiguous buffer, of lse's dtype, to add each wanted gradient to."""
+        ...
