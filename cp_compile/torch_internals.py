@@ -1,5 +1,31 @@
 """Every private torch name that the package uses, and every difference between torch versions."""
 
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
 from torch.utils._python_dispatch import _disable_current_modes as real_tensors
 
-__all__ = ["real_tensors"]
+__all__ = ["inductor_compile", "real_tensors", "size_symbols"]
+
+
+def size_symbols() -> tuple[Any, Callable[[int], Any]]:
+    """A fake-tensor mode, and a function from a hint to a new size in it, which may also be 1."""
+    from torch._dynamo.source import ConstantSource
+    from torch._subclasses import FakeTensorMode
+    from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
+
+    env = ShapeEnv(specialize_zero_one=False, duck_shape=False)
+
+    def symbol(hint: int) -> Any:
+        source = ConstantSource(f"size{len(env.var_to_range)}")
+        return env.create_symintnode(env.create_symbol(hint, source, DimDynamic.DYNAMIC), hint=hint)
+
+    return FakeTensorMode(shape_env=env), symbol
+
+
+def inductor_compile(graph: torch.fx.GraphModule, inputs: Sequence[Any], options: dict[str, Any]) -> Any:
+    """Compiles an ATen graph without Dynamo. Nothing checks the guards that this assumes."""
+    from torch._inductor import compile
+
+    return compile(graph, list(inputs), options)
