@@ -7,7 +7,7 @@ limit. Here the caller names the axes, and one compile serves every size.
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -17,6 +17,8 @@ from cp_compile.torch_internals import inductor_compile, real_tensors, size_symb
 
 #: A function of a hashable description and of named tensors.
 Step = Callable[..., Sequence[Tensor]]
+#: Each tensor's name, dtype, and axes or rank.
+Signature = tuple[tuple[str, torch.dtype, str | int], ...]
 
 #: Typical sizes of the axes, which guide Inductor's loop order and threading. "_" is an axis of size 1.
 _HINTS = {"b": 3, "h": 5, "r": 256, "c": 1024}
@@ -34,18 +36,29 @@ def run_fused(
 ) -> Sequence[Tensor]:
     """``step(description, tensors)``, on the CPU.
 
-    A tensor named in `axes` is contiguous, with a letter for each axis. The others have any sizes and strides.
+    A tensor named in `axes` is contiguous, with a letter for each axis. The others may have any layout.
     """
     signature = tuple((name, x.dtype, axes.get(name, x.dim())) for name, x in tensors.items())
-    return _compile(step, description, signature)(*tensors.values())
+    return _compile(step, description, signature)(*tensors.values(), *_numbers(signature, tensors.values()))
+
+
+def _numbers(signature: Signature, tensors: Iterable[Tensor]) -> list[int]:
+    """The value of each symbol. Inductor is sure to find a symbol only if it is an input of its own."""
+    named: dict[str, int] = {}
+    free: list[int] = []
+    for (_, _, axes), x in zip(signature, tensors):
+        if isinstance(axes, str):
+            named.update(zip(axes, x.shape))
+        else:
+            free += (*x.shape, *x.stride())
+    named.pop("_", None)
+    return [*named.values(), *free]
 
 
 @functools.cache
-def _compile(
-    step: Step, description: Hashable, signature: tuple[tuple[str, torch.dtype, str | int], ...]
-) -> Callable[..., Sequence[Tensor]]:
-    def positional(*tensors: Tensor) -> Sequence[Tensor]:
-        return step(description, {name: x for (name, _, _), x in zip(signature, tensors)})
+def _compile(step: Step, description: Hashable, signature: Signature) -> Callable[..., Sequence[Tensor]]:
+    def positional(*inputs: Tensor) -> Sequence[Tensor]:
+        return step(description, {name: x for (name, _, _), x in zip(signature, inputs)})
 
     fake_mode, symbol = size_symbols()
     sizes = {"_": 1} | {axis: symbol(hint) for axis, hint in _HINTS.items()}
@@ -58,6 +71,7 @@ def _compile(
 
     with real_tensors(), torch.inference_mode(False), torch.no_grad(), torch.autocast("cpu", enabled=False):
         with fake_mode:
-            examples = [example(dtype, axes) for _, dtype, axes in signature]
+            tensors = [example(dtype, axes) for _, dtype, axes in signature]
+        examples = [*tensors, *_numbers(signature, tensors)]
         graph = make_fx(positional, tracing_mode="symbolic")(*examples)
         return inductor_compile(graph, examples, _OPTIONS)

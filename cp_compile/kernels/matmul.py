@@ -14,36 +14,47 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cp_compile import expr, noise
-from cp_compile.expr import Expr, Values
+from cp_compile import expr
+from cp_compile.kernels import softmax
 from cp_compile.kernels.fusion import Step, run_fused
 from cp_compile.kernels.interface import ALL, Gradients, Kind, Output, Scoring, Tiles, Upstream
+from cp_compile.kernels.softmax import AXES, Rule
 
-#: The most blocks of queries, and of keys, in a rectangle.
-HEIGHT, WIDTH = 4, 8
+#: The most blocks of queries, and of keys, in a rectangle. Rows of 1024 scores would collide in the cache.
+HEIGHT, WIDTH = 8, 5
 #: How many scores are held at once, unless one head's rectangle has more. On the CPU they stay in cache.
 CPU_SCORES, DEVICE_SCORES = 2**19, 2**24
-#: A call on the CPU that computes at least this many scores compiles its softmax step.
+#: A call on the CPU that computes at least this many scores compiles its pointwise steps.
 FUSE_FROM = 2**23
 
-_AXES = {"score": "bhrc", "grads": "bhrc", "lse": "bhr_", "delta": "bhr_"}
-_AXES |= {"b": "b___", "h": "_h__", "q": "__r_", "row": "__r_", "kv": "___c"}
 
-
+@torch.no_grad()
 def forward(q: Tensor, k: Tensor, v: Tensor, tiles: Tiles, scoring: Scoring) -> Iterator[Output]:
-    call = _Call(q, k, v, tiles, scoring, wanted=())
+    call = _Call(q, k, v, tiles, scoring)
+    plain = Rule(expr.var("score", call.dtype))
     for area in call.rectangles():
         queries = q[area.batch, :, area.rows]
         keys, values = (x[area.batch, :, area.columns] for x in (k, v))
-        out, lse = (q.new_empty(*queries.shape[:3], size, dtype=call.dtype) for size in (v.shape[3], 1))
+        shapes = [(*queries.shape[:3], size) for size in (v.shape[3], 1, 1)]
+        out, peak, total = (q.new_empty(shape, dtype=call.dtype) for shape in shapes)
+        rule = Rule(scoring.score, scoring.mask if area.masked else expr.TRUE)
         for heads, groups in call.head_chunks(area):
             query, key, value = call.widen(queries[:, heads], keys[:, groups], values[:, groups])
             scores = call.dots("score", query, key, scoring.scale)
-            total, lse[:, heads] = call.run(_softmax, area, heads, score=scores)
-            _matmul(out[:, heads], scores, value).div_(total)
-        yield Output(area.batch, area.rows, out, lse.squeeze(3))
+            # The reductions stay apart: fused with the exponential, the sum doubles its cost.
+            if area.masked or scoring.score.op != "var":
+                call.run(softmax.to_logits, rule, area, heads, score=scores)
+            torch.amax(scores, 3, keepdim=True, out=peak[:, heads]).clamp_min_(torch.finfo(call.dtype).min)
+            call.run(softmax.to_weights, plain, area, heads, score=scores, shift=peak[:, heads])
+            torch.sum(scores, 3, keepdim=True, out=total[:, heads])
+            if scoring.dropout:
+                call.run(softmax.drop, plain._replace(dropout=True), area, heads, score=scores)
+            _matmul(out[:, heads], scores, value)
+        out /= total.clamp_min(1)  # the peak's own weight is 1, if the row sees a key
+        yield Output(area.batch, area.rows, out, (peak + total.log()).squeeze(3))
 
 
+@torch.no_grad()
 def backward(
     q: Tensor,
     k: Tensor,
@@ -54,11 +65,12 @@ def backward(
     operand_grads: Mapping[int, Tensor],
 ) -> Iterator[Gradients]:
     wanted = tuple(node for node in expr.loads(scoring.score) if node.value in operand_grads)
-    call = _Call(q, k, v, tiles, scoring, wanted)
+    call = _Call(q, k, v, tiles, scoring)
     for area in call.rectangles():
         queries = q[area.batch, :, area.rows]
         keys, values = (x[area.batch, :, area.columns] for x in (k, v))
         dq, dk, dv = (x.new_empty(x.shape, dtype=call.dtype) for x in (queries, keys, values))
+        rule = Rule(scoring.score, scoring.mask if area.masked else expr.TRUE, scoring.dropout > 0, wanted)
         for heads, groups in call.head_chunks(area):
             here = area.batch, heads, area.rows
             query, key, value = call.widen(queries[:, heads], keys[:, groups], values[:, groups])
@@ -67,8 +79,9 @@ def backward(
             if upstream.grad_lse is not None:
                 delta -= upstream.grad_lse[here].unsqueeze(3)
             scores = call.dots("score", query, key, scoring.scale)
-            grads = call.dots("grads", grad_out, value, 1.0)
-            terms = call.run(_softmax_backward, area, heads, score=scores, grads=grads, lse=lse, delta=delta)
+            grads = call.dots("grad", grad_out, value, 1.0)
+            tensors = {"score": scores, "grad": grads, "shift": lse, "delta": delta}
+            terms = call.run(softmax.differentiate, rule, area, heads, **tensors)
             for node, index, term in zip(wanted, terms[::2], terms[1::2]):
                 operand_grads[node.value].view(-1).index_add_(0, index.flatten(), term.flatten())
             add = heads.start % call.group_size > 0
@@ -138,20 +151,10 @@ def _length(span: slice) -> int:
     return span.stop - span.start
 
 
-class _Rule(NamedTuple):
-    """All that a softmax step's code depends on, besides the types of its tensors."""
-
-    mask: Expr
-    score: Expr
-    wanted: tuple[Expr, ...]  # the loads to differentiate
-
-
 class _Call:
     """What one call's rectangles share: the division of the work, the buffers and the step's inputs."""
 
-    def __init__(
-        self, q: Tensor, k: Tensor, v: Tensor, tiles: Tiles, scoring: Scoring, wanted: tuple[Expr, ...]
-    ) -> None:
+    def __init__(self, q: Tensor, k: Tensor, v: Tensor, tiles: Tiles, scoring: Scoring) -> None:
         if _cover not in tiles.derived:
             tiles.derived[_cover] = _cover(tiles)
         self.cover: list[_Rectangle] = tiles.derived[_cover]
@@ -162,8 +165,8 @@ class _Call:
         scores = sum(math.prod(map(_length, area[:3])) for area in self.rectangles()) * self.heads
         self.fused = q.is_cpu and scores >= FUSE_FROM
         self.buffers: dict[str, Tensor] = {}
-        self.indices = {n: x.contiguous() for n, x in scoring.on(tiles, q, ALL, ALL, ALL).variables.items()}
-        self.rules = [_bind(scoring, mask, wanted, q.device) for mask in (expr.TRUE, scoring.mask)]
+        self.inputs = softmax.constants(scoring, self.dtype, q.device)
+        self.inputs |= {n: x.contiguous() for n, x in scoring.on(tiles, q, ALL, ALL, ALL).variables.items()}
 
     def _heads_at_once(self, area: _Rectangle) -> int:
         rows, columns = (max(_length(span), self.width) for span in (area.rows, area.columns))
@@ -194,95 +197,10 @@ class _Call:
             self.buffers[name] = x.new_empty(size)
         return _matmul(self.buffers[name][:size].view(shape), x, keys.mT, scale)
 
-    def run(self, step: Step, area: _Rectangle, heads: slice, **tensors: Tensor) -> Sequence[Tensor]:
-        rule, constants, variables = self.rules[area.masked]
+    def run(self, step: Step, rule: Rule, area: _Rectangle, heads: slice, **own: Tensor) -> Sequence[Tensor]:
+        """Runs `step` on the tensors `own`, and on those that `rule` reads."""
         spans = {"b": area.batch, "h": heads, "r": area.rows, "c": area.columns, "_": ALL}
-        tensors |= constants
-        tensors |= {
-            name: self.indices[name][tuple(map(spans.__getitem__, _AXES[name]))] for name in variables
-        }
-        return run_fused(step, rule, tensors, _AXES) if self.fused else step(rule, tensors)
-
-
-def _bind(
-    scoring: Scoring, mask: Expr, wanted: tuple[Expr, ...], device: torch.device
-) -> tuple[_Rule, dict[str, Tensor], list[str]]:
-    """A step's rule, the tensors that it reads whole, and the index variables that it needs.
-
-    Run-time numbers become tensors, so that no value of theirs is compiled in.
-    """
-    tensors, variables = {}, mask.variables | scoring.score.variables
-    for node in expr.walk(mask, scoring.score):
-        if node.op == "load":
-            tensors[f"t{node.value}"] = scoring.operands[node.value].detach()
-        elif node.op == "scalar":
-            tensors[repr(node)] = torch.tensor(scoring.scalars[node.value], device=device)
-    if scoring.dropout:
-        assert scoring.seed is not None
-        gain = 1 / (1 - scoring.dropout) if scoring.dropout < 1 else 0.0
-        tensors |= {"seed": scoring.seed, "dropout": torch.tensor(scoring.dropout, dtype=torch.float32)}
-        tensors["gain"] = torch.tensor(gain, dtype=torch.float64)
-        variables |= {"b", "h", "q", "kv"}
-
-    def lift(root: Expr) -> Expr:
-        return expr.rewrite(root, lambda node, _: expr.var(repr(node)) if node.op == "scalar" else None)
-
-    rule = _Rule(lift(mask), lift(scoring.score), tuple(map(lift, wanted)))
-    return rule, tensors, sorted(variables - {"score"})
-
-
-def _logits(rule: _Rule, tensors: Mapping[str, Tensor]) -> tuple[Tensor, Values]:
-    scores = tensors["score"]
-    count = max((node.value + 1 for node in expr.loads(rule.mask, rule.score)), default=0)
-    values = Values(tensors, [tensors.get(f"t{i}", scores) for i in range(count)])
-    logits = values(rule.score).to(scores.dtype).expand_as(scores)
-    return logits if rule.mask is expr.TRUE else logits.where(values(rule.mask), -math.inf), values
-
-
-def _dropout(tensors: Mapping[str, Tensor], *inputs: Tensor) -> Sequence[Tensor]:
-    if "seed" not in tensors:
-        return inputs
-    draws = noise.uniform(tensors["seed"], [tensors[name] for name in ("b", "h", "q", "kv")])
-    gains = torch.where(draws >= tensors["dropout"], tensors["gain"].to(inputs[0].dtype), 0)
-    return [x * gains for x in inputs]
-
-
-def _softmax(rule: _Rule, tensors: Mapping[str, Tensor]) -> Sequence[Tensor]:
-    """Turns `score` into weights, in place. Returns what to divide each row by, and lse."""
-    logits, _ = _logits(rule, tensors)
-    peak = logits.amax(3, keepdim=True).clamp_min(torch.finfo(logits.dtype).min)
-    weights = (logits - peak).exp()
-    total = weights.sum(3, keepdim=True)
-    tensors["score"].copy_(*_dropout(tensors, weights))
-    return total.clamp_min(1), peak + total.log()  # the peak's own weight is 1, if the row sees a key
-
-
-def _softmax_backward(rule: _Rule, tensors: Mapping[str, Tensor]) -> Sequence[Tensor]:
-    """Turns `score` into weights, and `grads` from the weights' gradient into the scores', in place.
-
-    Returns, for each wanted load in turn, flat indices into its operand and the terms to add there.
-    """
-    logits, values = _logits(rule, tensors)
-    weights = (logits - tensors["lse"]).exp()
-    kept, grad_weights = _dropout(tensors, weights, tensors["grads"])
-    grad_logits = weights * (grad_weights - tensors["delta"])
-
-    def gradient(leaf: Expr) -> Tensor:
-        slope = expr.derivative(rule.score, leaf)
-        if slope is expr.const(1, slope.dtype):
-            return grad_logits
-        # A slope need not be finite where the logit is -inf.
-        return torch.where(weights == 0, 0, grad_logits * values(slope).to(weights.dtype))
-
-    terms = []
-    for node in rule.wanted:
-        index = torch.zeros((), dtype=torch.int64, device=weights.device)
-        for part, size in zip(values.indices(node), values.operands[node.value].shape):
-            index = index * size + part
-        varies = "".join(_AXES[name] for name in node.variables)
-        constant = [dim for dim, axis in enumerate("bhrc") if axis not in varies]
-        term = gradient(node)
-        terms += [index, term.sum(constant) if constant else term]
-    tensors["grads"].copy_(gradient(expr.var("score", weights.dtype)))
-    tensors["score"].copy_(kept)
-    return terms
+        for name in softmax.inputs(rule):
+            whole = self.inputs[name]
+            own[name] = whole[tuple(spans[axis] for axis in AXES[name])] if name in AXES else whole
+        return run_fused(step, rule, own, AXES) if self.fused else step(rule, own)

@@ -1,0 +1,134 @@
+"""The pointwise steps between the matmuls of `matmul`. Each runs as it is, or fused by `fusion`.
+
+A step takes a `Rule` and named tensors, and writes its results over the tensors `score` and `grad`.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from cp_compile import expr, noise
+from cp_compile.expr import Expr, Values
+from cp_compile.kernels.interface import Scoring
+
+#: The axes of the tensors that differ between rectangles: batch, head, row and column.
+AXES = {"score": "bhrc", "grad": "bhrc", "shift": "bhr_", "delta": "bhr_"}
+AXES |= {"b": "b___", "h": "_h__", "q": "__r_", "row": "__r_", "kv": "___c"}
+_DRAWN_BY = ("b", "h", "q", "kv")
+_PREFIXES = {"var": "", "scalar": "n", "load": "t"}
+
+
+class Rule(NamedTuple):
+    """All that a step's code depends on, besides the types of its tensors."""
+
+    score: Expr
+    mask: Expr = expr.TRUE
+    dropout: bool = False
+    wanted: tuple[Expr, ...] = ()  # the loads to differentiate
+
+
+def constants(scoring: Scoring, dtype: torch.dtype, device: torch.device) -> dict[str, Tensor]:
+    """The tensors that every rectangle reads whole. Numbers are among them, so that none is compiled in."""
+    tensors = {f"t{i}": x.detach() for i, x in enumerate(scoring.operands)}
+    tensors |= {f"n{i}": torch.full((), n, device=device) for i, n in enumerate(scoring.scalars)}
+    if scoring.seed is not None:
+        gain = 1 / (1 - scoring.dropout) if scoring.dropout < 1 else 0.0
+        tensors["seed"] = scoring.seed
+        tensors["rate"] = torch.full((), scoring.dropout, dtype=torch.float32, device=device)
+        tensors["gain"] = torch.full((), gain, dtype=dtype, device=device)
+    return tensors
+
+
+@functools.cache
+def inputs(rule: Rule) -> tuple[str, ...]:
+    """The index variables and the `constants` that `rule` reads."""
+    names = {_name(node) for node in expr.walk(rule.mask, rule.score) if node.op in _PREFIXES}
+    if rule.dropout:
+        names |= {*_DRAWN_BY, "seed", "rate", "gain"}
+    return tuple(sorted(names - {"score"}))
+
+
+def to_logits(rule: Rule, tensors: Mapping[str, Tensor]) -> Sequence[Tensor]:
+    tensors["score"].copy_(_logits(rule, _Values(tensors)))
+    return ()
+
+
+def to_weights(rule: Rule, tensors: Mapping[str, Tensor]) -> Sequence[Tensor]:
+    tensors["score"].copy_(_weights(rule, _Values(tensors)))
+    return ()
+
+
+def drop(rule: Rule, tensors: Mapping[str, Tensor]) -> Sequence[Tensor]:
+    tensors["score"].mul_(_gains(tensors))
+    return ()
+
+
+def differentiate(rule: Rule, tensors: Mapping[str, Tensor]) -> Sequence[Tensor]:
+    """Turns `score` into the weights after dropout, and `grad` from their gradient into the scores'.
+
+    Returns, for each wanted load in turn, flat indices into its operand and the terms to add there.
+    """
+    values = _Values(tensors)
+    weights = _weights(rule, values)
+    kept, grad_weights = weights, tensors["grad"]
+    if rule.dropout:
+        gains = _gains(tensors)
+        kept, grad_weights = weights * gains, grad_weights * gains
+    grad_logits = weights * (grad_weights - tensors["delta"])
+
+    def gradient(leaf: Expr) -> Tensor:
+        slope = expr.derivative(rule.score, leaf)
+        if slope is expr.const(1, slope.dtype):
+            return grad_logits
+        # A slope need not be finite where the logit is -inf.
+        return torch.where(weights == 0, 0, grad_logits * values(slope).to(weights.dtype))
+
+    terms = []
+    for node in rule.wanted:
+        index = weights.new_zeros((), dtype=torch.int64)
+        for part, size in zip(values.indices(node), tensors[_name(node)].shape):
+            index = index * size + part
+        varying = "".join(AXES[name] for name in node.variables)
+        others = [dim for dim, axis in enumerate("bhrc") if axis not in varying]
+        terms += [index, gradient(node).sum(others) if others else gradient(node)]
+    score = next((node for node in expr.walk(rule.score) if node.value == "score"), None)
+    tensors["grad"].copy_(gradient(score) if score else torch.zeros_like(weights))
+    tensors["score"].copy_(kept)
+    return terms
+
+
+def _name(node: Expr) -> str:
+    return f"{_PREFIXES[node.op]}{node.value}"
+
+
+class _Values(Values):
+    """Reads operands and scalars from the named tensors too."""
+
+    def __init__(self, tensors: Mapping[str, Tensor]) -> None:
+        operands = {int(name[1:]): x for name, x in tensors.items() if name.startswith("t")}
+        super().__init__(tensors, operands)  # type: ignore[arg-type]
+
+    def __call__(self, node: Expr) -> Tensor:
+        return self.variables[_name(node)] if node.op == "scalar" else super().__call__(node)
+
+
+def _logits(rule: Rule, values: Values) -> Tensor:
+    scores = values.variables["score"]
+    logits = values(rule.score).to(scores.dtype).expand_as(scores)
+    return logits if rule.mask is expr.TRUE else logits.where(values(rule.mask), -math.inf)
+
+
+def _weights(rule: Rule, values: Values) -> Tensor:
+    """``exp(logits - shift)``, by way of exp2, which is a quarter faster on the CPU."""
+    return (_logits(rule, values) - values.variables["shift"]).mul_(math.log2(math.e)).exp2_()
+
+
+def _gains(tensors: Mapping[str, Tensor]) -> Tensor:
+    draws = noise.uniform(tensors["seed"], [tensors[name] for name in _DRAWN_BY])
+    return torch.where(draws >= tensors["rate"], tensors["gain"], 0)
