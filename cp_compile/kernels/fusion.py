@@ -26,6 +26,7 @@ _OPTIONS = {
     "size_asserts": False,
     "assert_indirect_indexing": False,  # loads clamp their indices
     "emulate_precision_casts": True,  # keeps the op `round`
+    "realize_opcount_threshold": 12,  # above it, lowering the dropout hash takes exponential time
     "cpp.dynamic_threads": True,
     "cpp.threads": 64,  # with the above, only a hint to share out the rows too
 }

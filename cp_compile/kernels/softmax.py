@@ -16,6 +16,7 @@ from torch import Tensor
 from cp_compile import expr, noise
 from cp_compile.expr import Expr, Values
 from cp_compile.kernels.interface import Scoring
+from cp_compile.torch_internals import round_trip
 
 #: The axes of the tensors that differ between rectangles: batch, head, row and column.
 AXES = {"score": "bhrc", "grad": "bhrc", "shift": "bhr_", "delta": "bhr_"}
@@ -108,14 +109,16 @@ def _name(node: Expr) -> str:
 
 
 class _Values(Values):
-    """Reads operands and scalars from the named tensors too."""
+    """Reads operands and scalars from the named tensors too, and rounds in a way that survives fusion."""
 
     def __init__(self, tensors: Mapping[str, Tensor]) -> None:
         operands = {int(name[1:]): x for name, x in tensors.items() if name.startswith("t")}
         super().__init__(tensors, operands)  # type: ignore[arg-type]
 
-    def __call__(self, node: Expr) -> Tensor:
-        return self.variables[_name(node)] if node.op == "scalar" else super().__call__(node)
+    def _compute(self, node: Expr) -> Tensor:
+        if node.op == "round":
+            return round_trip(self(node.args[0]), getattr(torch, node.value))
+        return self.variables[_name(node)] if node.op == "scalar" else super()._compute(node)
 
 
 def _logits(rule: Rule, values: Values) -> Tensor:
