@@ -183,8 +183,20 @@ def real(x):
     return cast(x, torch.float32)
 
 
-def _sum(*terms):
-    return terms[0] if len(terms) == 1 else apply("add", terms[0], _sum(*terms[1:]))
+def every_op(a, b):
+    """Each pointwise op that suits the type of `a` and `b`, applied to them."""
+    logic, reals = {"and", "or", "xor", "not"}, {"exp", "log", "tanh", "sigmoid", "sqrt", "sin", "cos"}
+    unary = reals | {"neg", "abs", "floor", "not"}
+    if a.dtype == torch.bool:
+        ops = logic | {"add", "mul", "min", "max", "eq", "lt", "le"}
+    else:
+        ops = set(expr.POINTWISE) - (logic if a.dtype.is_floating_point else reals | {"div"})
+    operands = dict.fromkeys(unary, (a,)) | {"where": (apply("lt", a, b), a, b)}
+    return [apply(op, *operands.get(op, (a, b))) for op in sorted(ops)]
+
+
+def add_up(*terms):
+    return terms[0] if len(terms) == 1 else apply("add", terms[0], add_up(*terms[1:]))
 
 
 def _table(number, *indices):
@@ -230,7 +242,7 @@ CASES = {
         learned=(0,),
     ),
     "learned_biases": Case(
-        score=_sum(
+        score=add_up(
             apply("mul", SCORE, _table(0)),
             _table(1, B, H, ROW, KV),
             _table(2, DISTANCE),

@@ -1,0 +1,53 @@
+"""Tile lists as the kernels read them."""
+
+from collections.abc import Sequence
+
+import torch
+import triton.language as tl
+from torch import Tensor
+from torch.nn.functional import pad
+
+from cp_compile.kernels.flash.template import Runs
+from cp_compile.kernels.interface import TILE, Kind, Tiles
+
+
+def runs_of(tiles: Tiles, by_keys: bool) -> Runs:
+    """The runs of each query block, or of each key block, on the device. Made once per `tiles`."""
+    key = (__name__, by_keys)
+    if key not in tiles.derived:
+        if by_keys:
+            tables = list_runs(tiles.kinds.mT, tiles.kv_borders, tiles.q_borders)
+        else:
+            tables = list_runs(tiles.kinds, tiles.q_borders, tiles.kv_borders)
+        blocks, offsets, bounds = (_upload(table, tiles.q_positions.device) for table in tables)
+        tiles.derived[key] = Runs(blocks, offsets, bounds, tl.constexpr(int(len(tiles.kinds) > 1)))
+    return tiles.derived[key]
+
+
+def list_runs(
+    kinds: Tensor, outer_borders: Sequence[int], inner_borders: Sequence[int]
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Join neighbouring tiles into runs, each of which is one pipelined loop over evenly spaced rows.
+
+    A run is plain if its tiles are FULL and `TILE` long, and otherwise masked. Only its last tile may be
+    short, so no step of a kernel crosses a border. Returns:
+
+    - ``blocks[i]``: start and stop of an outer block. The busiest come first, so that none is left for last.
+    - ``offsets``: for each (batch entry, i, plain or masked) in turn, the number of its first run.
+    - ``bounds[run]``: start and stop in the inner buffer.
+    """
+    outer, inner = torch.tensor(outer_borders, device="cpu"), torch.tensor(inner_borders, device="cpu")
+    order = kinds.count_nonzero((0, 2)).argsort(descending=True, stable=True)
+    kinds, whole = kinds[:, order], inner.diff() == TILE
+    plain = (kinds == Kind.FULL) & whole
+    member = torch.stack([plain, (kinds != Kind.EMPTY) & ~plain], 2)
+    joined = member[..., :-1] & member[..., 1:] & whole[:-1]
+    first, last = member & ~pad(joined, (1, 0)), member & ~pad(joined, (0, 1))
+    blocks = torch.stack([outer[order], outer[order + 1]], 1)
+    bounds = torch.stack([inner[first.nonzero()[:, -1]], inner[last.nonzero()[:, -1] + 1]], 1)
+    return blocks, pad(first.sum(-1).flatten().cumsum(0), (1, 0)), bounds
+
+
+def _upload(table: Tensor, device: torch.device) -> Tensor:
+    table = table.to(torch.int32)
+    return table.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else table

@@ -1,0 +1,70 @@
+"""Compiles the Triton kernels for a card that is not there. Needs a process without TRITON_INTERPRET.
+
+A stand-in driver sits under the real launch path, so arguments are specialised as they are on a GPU.
+"""
+
+import re
+import subprocess
+from pathlib import Path
+from unittest import mock
+
+import torch
+import triton
+from kernel_cases import build, run_backward
+from triton.backends.compiler import GPUTarget
+from triton.runtime.cache import get_cache_manager
+
+from cp_compile.kernels import flash
+
+#: The most shared memory that a program may have, in KiB, by compute capability.
+SHARED_MEMORY = {80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}
+
+
+class Driver:
+    """Records each launch. Triton keeps kernels and limits by device, so each card is its own device."""
+
+    def __init__(self, card):
+        self.card, self.launches, self.utils = card, [], self
+
+    def get_current_device(self):
+        return self.card
+
+    def get_current_stream(self, device):
+        return 0
+
+    def get_current_target(self):
+        return GPUTarget("cuda", self.card, 32)
+
+    def get_device_properties(self, device):
+        return {"max_shared_mem": SHARED_MEMORY[device] * 1024}
+
+    def load_binary(self, name, cubin, shared, device):
+        return None, None, 0, 0, 1024
+
+    def launcher_cls(self, source, metadata):
+        def launch(*args):
+            shape = (*args[-2:], metadata.num_warps, metadata.num_stages)
+            record = {"kernel": metadata.name, "shape": shape, "shared": metadata.shared}
+            self.launches.append(record | _inspect(metadata))
+
+        return launch
+
+
+def _inspect(metadata):
+    cache = get_cache_manager(metadata.hash)
+    cubin, ptx = (cache.get_file(f"{metadata.name}.{suffix}") for suffix in ("cubin", "ptx"))
+    usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", cubin])
+    registers, stack = map(int, re.search(rb"REG:(\d+) STACK:(\d+)", usage).groups())
+    found = re.findall(r"\b(mma\.sync|wgmma\.mma_async|tcgen05\.mma|cp\.async\.cg)", Path(ptx).read_text())
+    return {"registers": registers, "spilled": stack, "opcodes": sorted(set(found))}
+
+
+def compile_for(card, case, backward=True):
+    """A record of each kernel that `case` launches: its shape, its bytes and its chief instructions."""
+    driver, problem = Driver(card), build(case, torch.device("cpu"))
+    triton.runtime.driver.set_active(driver)
+    with mock.patch.object(flash.launch, "_capability", return_value=divmod(card, 10)):
+        (piece,) = flash.forward(*problem[:5])
+        if backward:
+            run_backward(flash, problem, piece.out, piece.lse, case.learned)
+    return driver.launches

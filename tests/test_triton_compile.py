@@ -1,0 +1,114 @@
+"""The Triton kernels compile for each card and fit it. No GPU is needed.
+
+Run as a script, this file compiles `BUILDS` and prints what it finds. The tests read that.
+"""
+
+import json
+import os
+import subprocess
+import sys
+from dataclasses import replace
+
+import pytest
+import torch
+from kernel_cases import CAUSAL, DISTANCE, SCORE, SMALL, add_up, build, every_op, real
+from offline_card import SHARED_MEMORY, compile_for
+
+from cp_compile import expr
+from cp_compile.expr import KV, ROW, H, Q, apply, cast, load
+from cp_compile.kernels import flash
+from cp_compile.kernels.flash import shapes
+
+TENSOR_CORES = {80: "mma.sync", 90: "wgmma.mma_async", 100: "tcgen05.mma"}
+PREFETCH = "cp.async.cg"
+TYPICAL = replace(SMALL, heads=4, kv_heads=2, width=128, dtype=torch.bfloat16)
+
+
+# These ops depend on the head alone, which compiles quickly.
+_PAIRS = [(load(0, [H], x), cast(expr.scalar(0), x)) for x in (torch.float32, torch.float64, torch.int64)]
+_SLOPE = add_up(*(real(node) for pair in _PAIRS for node in every_op(*pair)))
+_BIAS = apply("add", load(1, [Q], torch.float32), load(1, [apply("floordiv", DISTANCE, 3)], torch.float32))
+EVERYTHING = replace(
+    SMALL,
+    dtype=torch.float16,
+    width=7,
+    mask=apply("and", CAUSAL, load(2, [KV], torch.bool)),
+    score=apply("add", apply("tanh", cast(apply("mul", SCORE, _SLOPE), torch.bfloat16)), _BIAS),
+    operands=lambda: [torch.ones(1), torch.ones(64), torch.ones(64, dtype=torch.bool)],
+    learned=(0, 1),
+    scalars=(3,),
+    dropout=0.1,
+)
+DENSE_BIAS = replace(
+    TYPICAL,
+    score=apply("add", SCORE, real(load(0, [ROW, KV], torch.float64))),
+    operands=lambda: [torch.ones(23, 40, dtype=torch.float64)],
+)
+
+#: By name: the card, the case, and whether to compile the backward kernels too.
+BUILDS = {f"typical {card}": (card, TYPICAL, True) for card in TENSOR_CORES} | {
+    "widest": (86, replace(TYPICAL, width=256), True),
+    "unaligned": (80, replace(TYPICAL, width=40), False),
+    "everything": (86, EVERYTHING, True),
+    "dense bias": (86, DENSE_BIAS, False),
+    "float32": (80, SMALL, False),
+}
+
+
+def main():
+    found = {name: compile_for(*arguments) for name, arguments in BUILDS.items()}
+    torch.set_float32_matmul_precision("high")
+    found["tf32"] = compile_for(*BUILDS["float32"])
+    try:
+        list(flash.forward(*build(SMALL, torch.device("cpu"))[:5]))
+    except ValueError as error:
+        found["on the cpu"] = str(error)
+    print(json.dumps(found))
+
+
+@pytest.fixture(scope="module")
+def found():
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    result = subprocess.run([sys.executable, __file__], env=environment, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    return json.loads(result.stdout.splitlines()[-1])
+
+
+def is_first_choice(name, launch):
+    card, case, _ = BUILDS[name]
+    return (
+        tuple(launch["shape"]) == shapes.choose(launch["kernel"], divmod(card, 10), case.dtype, case.width)[0]
+    )
+
+
+@pytest.mark.parametrize("name", BUILDS)
+def test_fits_shared_memory(found, name):
+    card, _, backward = BUILDS[name]
+    assert len(found[name]) == (3 if backward else 1)
+    for launch in found[name]:
+        assert launch["shared"] <= SHARED_MEMORY[card] * 1024
+        assert is_first_choice(name, launch) == (name != "dense bias")
+
+
+@pytest.mark.parametrize("card", TENSOR_CORES)
+def test_typical_kernels_use_tensor_cores_prefetch_and_hardly_spill(found, card):
+    for launch in found[f"typical {card}"]:
+        assert {TENSOR_CORES[card], PREFETCH} <= set(launch["opcodes"])
+        assert launch["spilled"] <= 64
+
+
+def test_rows_of_any_multiple_of_16_bytes_are_prefetched(found):
+    assert PREFETCH in found["unaligned"][0]["opcodes"]
+
+
+def test_float32_uses_tensor_cores_only_when_torch_allows_tf32(found):
+    assert "mma.sync" not in found["float32"][0]["opcodes"]
+    assert "mma.sync" in found["tf32"][0]["opcodes"]
+
+
+def test_cpu_tensors_need_the_interpreter(found):
+    assert "TRITON_INTERPRET=1" in found["on the cpu"]
+
+
+if __name__ == "__main__":
+    main()
