@@ -4,9 +4,169 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
+from torch._dispatch.python import enable_python_dispatcher
+from torch._dynamo.backends.common import aot_autograd
+from torch._dynamo.source import GlobalStateSource
+from torch._functorch.aot_autograd import make_boxed_func
+from torch._functorch.partitioners import min_cut_rematerialization_partition
+from torch._guards import CompileContext, TracingContext, detect_fake_mode
+from torch._inductor import config as inductor_config
+from torch._inductor.compile_fx import compile_fx
+from torch._inductor.custom_graph_pass import CustomGraphPass
+from torch._inductor.decomposition import select_decomp_table
+from torch._ops import OpOverload
+from torch._subclasses.fake_tensor import is_fake, maybe_get_fake_mode
+from torch.distributed.distributed_c10d import _resolve_process_group
+from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import _disable_current_modes as real_tensors
+from torch.utils._sympy import functions as size_functions
 
-__all__ = ["inductor_compile", "real_tensors", "round_trip", "size_symbols"]
+__all__ = [
+    "CustomGraphPass",
+    "OpOverload",
+    "aot_autograd",
+    "compile_fx",
+    "detect_fake_mode",
+    "enable_python_dispatcher",
+    "inductor_config",
+    "is_fake",
+    "make_boxed_func",
+    "min_cut_rematerialization_partition",
+    "pytree",
+    "real_tensors",
+    "select_decomp_table",
+    "size_functions",
+]
+
+aten = torch.ops.aten
+resolve_process_group: Callable[[str], Any] = _resolve_process_group  # type: ignore[assignment]
+make_wrapper_subclass = Tensor._make_wrapper_subclass
+no_torch_function: Any = torch._C._disabled_torch_function_impl
+maybe_mark_dynamic = torch._dynamo.maybe_mark_dynamic
+check = torch._check
+fake_mode_of: Callable[[Tensor], Any] = maybe_get_fake_mode
+
+
+def schema(op: OpOverload) -> torch.FunctionSchema:
+    return op._schema
+
+
+def version(x: Tensor) -> int:
+    """How often `x`'s storage has been written in place."""
+    return 0 if x.is_inference() else x._version
+
+
+def base(x: Tensor) -> Tensor:
+    return x if x._base is None else x._base
+
+
+def storage_id(x: Tensor) -> int:
+    return x.untyped_storage()._cdata
+
+
+def is_foreign_subclass(x: Tensor) -> bool:
+    """Whether `x` is a wrapper such as DTensor, whose ops mean something else once unwrapped."""
+    return hasattr(x, "__tensor_flatten__") and not type(x).__module__.startswith("cp_compile")
+
+
+def is_torch_function(target: Any) -> bool:
+    return str(getattr(target, "__module__", "")).startswith("torch")
+
+
+def flatten_mesh(mesh: Any) -> Any:
+    with real_tensors():
+        return mesh._flatten()
+
+
+def in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def hint(size: Any) -> int:
+    """The value of a size in the call being compiled, with no guard. A data-dependent one counts as 2."""
+    value = size.node.hint if isinstance(size, torch.SymInt) else size
+    return 2 if value is None else value
+
+
+def inductor_options(mode: str | None, options: dict[str, Any]) -> dict[str, Any]:
+    """`mode` and Inductor's own options, checked and merged as the default backend does."""
+    return torch._TorchCompileInductorWrapper(mode, options, None).config
+
+
+def recompile_unless(holds: Callable[[], bool], description: str) -> None:
+    """Add a guard to the frame that Dynamo is compiling."""
+
+    def install(builder: Any, guard: Any) -> None:
+        builder.guard_manager.root.add_lambda_guard(lambda _: holds(), [description], None)
+
+    if context := TracingContext.try_get():
+        context.guards_context.dynamo_guards.add(GlobalStateSource().make_guard(install))
+
+
+def is_last_compile() -> bool:
+    """Whether Dynamo will give up on this frame the next time that its guards fail."""
+    compile_id = CompileContext.current_compile_id()
+    return compile_id is not None and compile_id.frame_compile_id == torch._dynamo.config.recompile_limit - 1
+
+
+def ends_in_return(module: torch.fx.GraphModule) -> bool:
+    """Whether Dynamo traced to the end of the function, rather than to a graph break."""
+    reason = getattr(module, "compile_subgraph_reason", None)
+    return reason is not None and not reason.graph_break
+
+
+def is_module_state(placeholder: torch.fx.Node) -> bool:
+    """Whether a Dynamo input is a parameter or a buffer."""
+    static = placeholder.meta.get("tensor_dict", {}).get("_dynamo_static_input_type")
+    return bool(static) or isinstance(placeholder.meta.get("example_value"), torch.nn.Parameter)
+
+
+def source_name(placeholder: torch.fx.Node) -> str:
+    """The Python expression through which Dynamo reached an input."""
+    source = getattr(placeholder, "_dynamo_source", None)
+    return str(source.name if source else placeholder.name)
+
+
+def log_graph(name: str, text: Callable[[], str]) -> None:
+    """For tlparse."""
+    metadata = {"name": name, "encoding": "string"}
+    torch._logging.trace_structured("artifact", metadata_fn=lambda: metadata, payload_fn=text)
+
+
+def cpu_has_native(dtype: torch.dtype) -> bool:
+    """Whether this processor multiplies half-precision matrices in hardware."""
+    if dtype == torch.float16:
+        return torch.cpu._is_amx_fp16_supported()
+    return torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
+
+
+def flash_forward(
+    q: Tensor, k: Tensor, v: Tensor, causal: bool, mask: Tensor | None, scale: float
+) -> tuple[Tensor, Tensor]:
+    if q.is_cpu:
+        return aten._scaled_dot_product_flash_attention_for_cpu(q, k, v, 0.0, causal, attn_mask=mask, scale=scale)
+    return aten._scaled_dot_product_flash_attention(q, k, v, 0.0, causal, scale=scale)[:2]
+
+
+def flash_backward(
+    grad_out: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    out: Tensor,
+    lse: Tensor,
+    causal: bool,
+    mask: Tensor | None,
+    scale: float,
+) -> tuple[Tensor, Tensor, Tensor]:
+    if q.is_cpu:
+        op = aten._scaled_dot_product_flash_attention_for_cpu_backward
+        return op(grad_out, q, k, v, out, lse, 0.0, causal, attn_mask=mask, scale=scale)
+    state = q.new_empty(2, dtype=torch.uint64)  # read only under dropout
+    lengths = None, None, q.shape[2], k.shape[2]
+    op = aten._scaled_dot_product_flash_attention_backward
+    return op(grad_out, q, k, v, out, lse.contiguous(), *lengths, 0.0, causal, state, state[0], scale=scale)
 
 
 def size_symbols() -> tuple[Any, Callable[[int], Any]]:

@@ -1,6 +1,16 @@
 import os
 
+import pytest
 import torch
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # read when triton is imported, here and in the ranks
+
+
+@pytest.fixture(scope="session")
+def pool():
+    from ranks import Pool
+
+    pool = Pool(8)
+    yield pool
+    pool.close()

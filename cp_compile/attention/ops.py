@@ -1,0 +1,124 @@
+"""Attention as two custom ops, so that it is one node forward and one backward.
+
+Capture leaves the layouts empty, which means whole tensors on one rank. Partitioning fills them in.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from cp_compile.attention import masking
+from cp_compile.attention.cost import Widths
+from cp_compile.attention.engine import Attention, statistics_dtype, tokens_major
+from cp_compile.attention.plan import Call, plan_for
+from cp_compile.attention.spec import Spec
+from cp_compile.checksum import checksums
+from cp_compile.collectives import Group
+from cp_compile.kernels.interface import Upstream
+from cp_compile.layout import Layout
+from cp_compile.ops import define, new_token
+
+_CALL = "Tensor q, Tensor k, Tensor v, Tensor[] operands, SymInt[] scalars, Tensor? seed, str spec"
+_PLACE = 'SymInt[] q_layout, SymInt[] kv_layout, str group, Tensor? digest, Tensor? token'
+#: The arguments from ``q_layout`` on, for a call that is not sharded.
+WHOLE: tuple[Any, ...] = ([], [], "", None, None)
+
+
+def describe(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    scalars: Sequence[int],
+    spec: str,
+    q_layout: Sequence[int],
+    kv_layout: Sequence[int],
+    group: Group,
+) -> Call:
+    rows, columns = (Layout.decode(numbers) if numbers else None for numbers in (q_layout, kv_layout))
+    lengths = rows.length if rows else q.shape[2], columns.length if columns else k.shape[2]
+    widths = Widths(q.shape[0], q.shape[3], v.shape[3], q.element_size())
+    heads = q.shape[1], k.shape[1]
+    return Call(Spec.from_text(spec), group, rows, columns, *lengths, *heads, widths, tuple(scalars), q.device)
+
+
+def mask_operands(spec: Spec) -> list[int]:
+    """The operands whose values a plan depends on."""
+    return [i for i in masking.split(spec.score).operands if i not in spec.row_operands]
+
+
+def _digest(operands: Sequence[Tensor]) -> Tensor:
+    """Names the data of a mask. It is a step's one read from the device, shared by all layers."""
+    sizes = torch.tensor([hash((x.shape, x.dtype)) for x in operands], device="cpu")
+    return checksums(operands, operands[0].device).cpu() ^ sizes
+
+
+def _start(*args: Any) -> Attention:
+    q, k, v, operands, scalars, seed, spec, q_layout, kv_layout, group, digest, _ = args
+    call = describe(q, k, v, scalars, spec, q_layout, kv_layout, Group.named(group))
+    if digest is None and (needed := mask_operands(call.spec)):
+        digest = _digest([operands[i] for i in needed])
+    plan = plan_for(call, operands, () if digest is None else tuple(digest.tolist()))
+    return Attention(plan, q, k, v, operands, seed)
+
+
+def _forward(*args: Any) -> tuple[Tensor, ...]:
+    with torch.autocast(args[0].device.type, enabled=False):
+        run = _start(*args)
+        out, lse = run.forward()
+    return out, lse, torch.zeros_like(lse) if run.level is None else run.level, new_token()
+
+
+def _fake_forward(q: Tensor, k: Tensor, v: Tensor, *_: Any) -> tuple[Tensor, ...]:
+    lse = q.new_empty(q.shape[:3], dtype=statistics_dtype(q.dtype))
+    return tokens_major(q, v.shape[3]), lse, torch.empty_like(lse), new_token()
+
+
+def _backward(*args: Any) -> list[Tensor]:
+    *call, grad_out, out, lse, grad_lse, wanted = args
+    with torch.autocast(out.device.type, enabled=False):
+        return [*_start(*call).backward(Upstream(grad_out, out, lse, grad_lse), wanted), new_token()]
+
+
+def _fake_backward(q: Tensor, k: Tensor, v: Tensor, operands: list[Tensor], *args: Any) -> list[Tensor]:
+    grads = [tokens_major(x, x.shape[3]) for x in (q, k, v)]
+    return [*grads, *(operands[i].new_empty(operands[i].shape) for i in args[-1]), new_token()]
+
+
+#: Returns out, lse, level and a token. The true log-sum-exp is ``lse + level``.
+attention = define(f"attention({_CALL}, {_PLACE}) -> (Tensor, Tensor, Tensor, Tensor)", _forward, _fake_forward)
+#: Returns the gradients of q, k, v and the wanted operands, and a token.
+attention_backward = define(
+    f"attention_backward({_CALL}, {_PLACE}, Tensor grad_out, Tensor out, Tensor lse, Tensor? grad_lse,"
+    " int[] wanted) -> Tensor[]",
+    _backward,
+    _fake_backward,
+)
+digest = define(
+    "digest(Tensor[] operands) -> Tensor",
+    _digest,
+    lambda operands: torch.empty(len(operands), dtype=torch.int64, device="cpu"),
+)
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+    q, k, v, operands, ctx.scalars, seed, ctx.spec = inputs[:7]
+    ctx.wanted = [i for i, x in enumerate(operands) if x.requires_grad]
+    ctx.save_for_backward(q, k, v, seed, *output[:2], *operands)
+    ctx.mark_non_differentiable(*output[2:])
+    ctx.set_materialize_grads(False)
+
+
+def _differentiate(ctx: Any, grad_out: Tensor | None, grad_lse: Tensor | None, *_: Any) -> tuple[Any, ...]:
+    q, k, v, seed, out, lse, *operands = ctx.saved_tensors
+    grad_out = torch.zeros_like(out) if grad_out is None else grad_out
+    call = q, k, v, operands, ctx.scalars, seed, ctx.spec, *WHOLE
+    dq, dk, dv, *rest = attention_backward(*call, grad_out, out, lse, grad_lse, ctx.wanted)
+    grads = dict(zip(ctx.wanted, rest))
+    # Autograd cannot tell an empty list of numbers from a list of tensors.
+    nothing = [[] if arg == [] else None for arg in (ctx.scalars, None, None, *WHOLE)]
+    return dq, dk, dv, [grads.get(i) for i in range(len(operands))], *nothing
+
+
+torch.library.register_autograd(attention, _differentiate, setup_context=_save)

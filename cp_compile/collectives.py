@@ -1,0 +1,149 @@
+"""Communication within one context-parallel group. The same calls serve gloo and NCCL."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from cp_compile.layout import Layout, Shard
+from cp_compile.torch_internals import resolve_process_group
+
+#: Checks that must pass before a group's next collective, by group name. See `Group.settle`.
+_preconditions: dict[str, Callable[[], None]] = {}
+
+
+@dataclass(frozen=True)
+class Group:
+    """This process's place in a process group. Compiling needs these values, never the group itself."""
+
+    name: str = ""
+    rank: int = 0
+    size: int = 1
+
+    @staticmethod
+    def of(group: dist.ProcessGroup) -> Group:
+        return Group(group.group_name, group.rank(), group.size())
+
+    @staticmethod
+    def named(name: str) -> Group:
+        return Group.of(resolve_process_group(name)) if name else Group()
+
+    def require(self, check: Callable[[], None]) -> None:
+        """Put off `check` for as long as is safe, so that the device has work queued while it waits."""
+        _preconditions[self.name] = check
+
+    def settle(self) -> None:
+        if check := _preconditions.pop(self.name, None):
+            check()
+
+    @property
+    def process_group(self) -> dist.ProcessGroup:
+        self.settle()
+        return resolve_process_group(self.name)
+
+
+def exchange(
+    group: Group, parts: Sequence[Tensor], shapes: Sequence[Sequence[int]]
+) -> Callable[[], Tensor]:
+    """Start sending ``parts[r]`` to each rank r and receiving a tensor of ``shapes[r]`` from it.
+
+    Returns a function that waits, and gives what arrived as one flat tensor, in rank order.
+    """
+    sent, expected = [part.numel() for part in parts], [math.prod(shape) for shape in shapes]
+    outgoing, incoming = parts[0].new_empty(sum(sent)), parts[0].new_empty(sum(expected))
+    for slot, part in zip(outgoing.split(sent), parts):
+        slot.view(part.shape).copy_(part)
+    # Bytes, because neither backend takes every dtype.
+    width = outgoing.element_size()
+    work = dist.all_to_all_single(
+        incoming.view(torch.uint8),
+        outgoing.view(torch.uint8),
+        [count * width for count in expected],
+        [count * width for count in sent],
+        group.process_group,
+        async_op=True,
+    )
+
+    def wait() -> Tensor:
+        work.wait()
+        return incoming
+
+    return wait
+
+
+def unpack(flat: Tensor, shapes: Sequence[Sequence[int]]) -> list[Tensor]:
+    return [x.view(shape) for x, shape in zip(flat.split([math.prod(shape) for shape in shapes]), shapes)]
+
+
+def all_gather(group: Group, x: Tensor) -> Callable[[], list[Tensor]]:
+    """Start collecting every rank's `x`, all of one shape."""
+    shapes = [x.shape] * group.size
+    wait = exchange(group, [x] * group.size, shapes)
+    return lambda: unpack(wait(), shapes)
+
+
+def gather(group: Group, local: Tensor, shard: Shard) -> Tensor:
+    """The whole tensor, contiguous, on every rank."""
+    layout = shard.layout
+    mine = shard.expose(local, layout.size(group.rank))
+    shapes = [(layout.size(rank), *mine.shape[1:]) for rank in range(group.size)]
+    shards = unpack(exchange(group, [mine] * group.size, shapes)(), shapes)
+    whole = local.new_empty(shard.shape(local.shape, None))
+    tokens, used = shard.expose(whole, layout.length), [0] * group.size
+    for owner, start, stop in layout.runs():
+        tokens[start:stop] = shards[owner].narrow(0, used[owner], stop - start)
+        used[owner] += stop - start
+    return whole
+
+
+def overlaps(source: Layout, target: Layout) -> list[tuple[int, int, int]]:
+    """The sequence in order, as ``(owner in source, owner in target, tokens)``."""
+    pieces, i, j, start = [], 0, 0, 0
+    while start < source.length:
+        stop = min(source.stops[i], target.stops[j])
+        pieces.append((source.owners[i], target.owners[j], stop - start))
+        i, j, start = i + (source.stops[i] == stop), j + (target.stops[j] == stop), stop
+    return pieces
+
+
+def reshard(group: Group, local: Tensor, source: Shard, target: Shard) -> Tensor:
+    """Move to another layout of the same sequence. Only tokens that change owner travel."""
+    me, pieces = group.rank, overlaps(source.layout, target.layout)
+    result = local.new_empty(target.shape(local.shape, me))
+    old, new = source.expose(local, source.layout.size(me)), target.expose(result, target.layout.size(me))
+
+    def by_peer(tokens: Tensor, runs: list[tuple[int, int]]) -> list[list[Tensor]]:
+        views: list[list[Tensor]] = [[] for _ in range(group.size)]
+        for (peer, _), view in zip(runs, tokens.split([count for _, count in runs])):
+            views[peer].append(view)
+        return views
+
+    leaving = by_peer(old, [(to, count) for owner, to, count in pieces if owner == me])
+    arriving = by_peer(new, [(owner, count) for owner, to, count in pieces if to == me])
+    staying, leaving[me], arriving[me] = list(zip(arriving[me], leaving[me])), [], []
+    shapes = [(sum(map(len, views)), *new.shape[1:]) for views in arriving]
+    wait = exchange(group, [torch.cat([old[:0], *views]) for views in leaving], shapes)
+    for slot, tokens in staying:
+        slot.copy_(tokens)
+    slots = [view for views in arriving for view in views]
+    for slot, tokens in zip(slots, unpack(wait(), [slot.shape for slot in slots])):
+        slot.copy_(tokens)
+    return result
+
+
+def all_reduce(group: Group, tensors: Sequence[Tensor], op: str) -> list[Tensor]:
+    """Reduce tensors of one dtype in one message. Half precision is summed in float32."""
+    dtype = tensors[0].dtype
+    wide = torch.promote_types(dtype, torch.float32 if dtype.is_floating_point else torch.int64)
+    shapes = [x.shape for x in tensors]
+    flat = tensors[0].new_empty(sum(x.numel() for x in tensors), dtype=wide)
+    slots = unpack(flat, shapes)
+    for slot, x in zip(slots, tensors):
+        slot.copy_(x)
+    dist.all_reduce(flat, getattr(dist.ReduceOp, op.upper()), group.process_group)
+    return [slot.to(dtype, copy=True) for slot in slots]

@@ -1,0 +1,87 @@
+"""Hands a graph to AOTAutograd and Inductor, with our passes on the joint graph between them."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import hashlib
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, NoReturn
+
+from torch.fx import Graph, GraphModule
+
+from cp_compile import torch_internals as internals
+
+JointPass = Callable[[Graph], None]
+
+
+@functools.cache
+def source_hash() -> str:
+    """Our own code is part of every cache key, since it decides what a graph compiles to."""
+    package = Path(__file__).parent
+    files = sorted({*package.rglob("*.py"), *(package / "passes").rglob("*.py")})
+    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
+
+
+class _InductorPass(internals.CustomGraphPass):
+    """Ours, and then the user's own."""
+
+    def __init__(self, run: JointPass, key: str, theirs: Any) -> None:
+        self._run, self._key = run, key
+        self._theirs = list(theirs) if isinstance(theirs, list | tuple) else [theirs] if theirs else []
+
+    def __call__(self, graph: Graph) -> None:
+        for run in (self._run, *self._theirs):
+            run(graph)
+
+    def uuid(self) -> Any:
+        keys = [run.uuid() if isinstance(run, internals.CustomGraphPass) else None for run in self._theirs]
+        return None if None in keys else (source_hash(), self._key, *keys)
+
+
+def with_inductor(
+    module: GraphModule, inputs: Sequence[Any], run: JointPass, key: str, options: dict[str, Any]
+) -> Callable[..., Any]:
+    """`key` must name all that `run` depends on: the ranks of a machine share Inductor's disk cache."""
+    theirs = options.get("joint_custom_pre_pass", internals.inductor_config.joint_custom_pre_pass)
+    ours = {"joint_custom_pre_pass": _InductorPass(run, key, theirs), "use_joint_graph_passes": True}
+    return internals.compile_fx(module, inputs, config_patches=options | ours)  # type: ignore[return-value]
+
+
+def _with_aot_autograd(module: GraphModule, inputs: Sequence[Any], run: JointPass) -> Callable[..., Any]:
+    def prepared(joint: GraphModule) -> GraphModule:
+        run(joint.graph)
+        joint.recompile()
+        return joint
+
+    return internals.aot_autograd(
+        fw_compiler=lambda graph, _: internals.make_boxed_func(graph),
+        inference_compiler=lambda graph, _: internals.make_boxed_func(prepared(graph)),
+        partition_fn=lambda joint, *args, **kwargs: internals.min_cut_rematerialization_partition(
+            prepared(joint), *args, compiler="inductor", **kwargs
+        ),
+        decompositions=internals.select_decomp_table(),
+        keep_inference_input_mutations=True,
+    )(module, inputs)
+
+
+def without_inductor(module: GraphModule, inputs: Sequence[Any], run: JointPass) -> Callable[..., Any]:
+    """The same graphs that Inductor would get, run op by op."""
+    with internals.enable_python_dispatcher():
+        return _with_aot_autograd(module, inputs, run)
+
+
+class _Seen(BaseException):
+    pass
+
+
+def inspect(module: GraphModule, inputs: Sequence[Any], look: JointPass) -> None:
+    """Trace as far as the joint graph, show it to `look`, and stop."""
+
+    def stop(graph: Graph) -> NoReturn:
+        look(graph)
+        raise _Seen
+
+    with contextlib.suppress(_Seen):
+        without_inductor(module, inputs, stop)

@@ -1,0 +1,121 @@
+"""PyTorch's flash attention ops, run on the few large rectangles that cover the tiles."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from cp_compile import torch_internals as internals
+from cp_compile.kernels.interface import ALL, Gradients, Kind, Output, Scoring, Tiles, Upstream
+
+#: The most tiles along each side of a rectangle whose mask must be built.
+_MASKED_SIDE = 16
+
+
+class Rectangle(NamedTuple):
+    kind: Kind
+    batch: slice
+    rows: slice
+    columns: slice
+
+
+def supports(q: Tensor, v: Tensor, tiles: Tiles, scoring: Scoring) -> bool:
+    if scoring.score.op != "var" or scoring.dropout or q.shape[-1] != v.shape[-1]:
+        return False
+    if q.is_cuda:
+        half = q.dtype in (torch.float16, torch.bfloat16)
+        # Widths over 192 have no backward on some cards, and the CUDA op takes no mask.
+        fits = q.shape[-1] % 8 == 0 and q.shape[-1] <= 192 and torch.cuda.get_device_capability(q.device) >= (8, 0)
+        return half and fits and all(part.kind != Kind.PARTIAL for part in rectangles(tiles))
+    return q.is_cpu
+
+
+def rectangles(tiles: Tiles) -> list[Rectangle]:
+    if __name__ not in tiles.derived:
+        kinds = tiles.kinds.numpy()
+        alike = bool((kinds == kinds[0]).all())
+        lanes = [(ALL, kinds[0])] if alike else [(slice(b, b + 1), lane) for b, lane in enumerate(kinds)]
+        rows, columns = tiles.q_borders, tiles.kv_borders
+        tiles.derived[__name__] = [
+            Rectangle(kind, batch, slice(rows[top], rows[bottom]), slice(columns[left], columns[right]))
+            for batch, lane in lanes
+            for kind, top, bottom, left, right in _cover(lane.copy())
+        ]
+    return tiles.derived[__name__]
+
+
+def _cover(kinds: np.ndarray) -> Iterator[tuple[Kind, int, int, int, int]]:
+    """First the largest causal squares, then runs of one kind, joined with like runs in the rows below."""
+    height, width = kinds.shape
+    for i, j in np.argwhere(kinds == Kind.CAUSAL).tolist():
+        n = 0
+        while i + n < height and j + n < width and kinds[i + n, j + n] == Kind.CAUSAL:
+            if (kinds[i + n, j : j + n] != Kind.FULL).any():
+                break
+            kinds[i + n, j : j + n + 1] = Kind.EMPTY
+            n += 1
+        if n:
+            yield Kind.CAUSAL, i, i + n, j, j + n
+    growing: dict[tuple[int, int, int], int] = {}
+    for i, row in enumerate([*kinds, np.zeros(width, kinds.dtype)]):
+        runs = []
+        for start, stop in itertools.pairwise([0, *(np.flatnonzero(np.diff(row)) + 1).tolist(), width]):
+            step = _MASKED_SIDE if row[start] == Kind.PARTIAL else width
+            runs += [(int(row[start]), a, min(a + step, stop)) for a in range(start, stop, step) if row[start]]
+        for run, top in list(growing.items()):
+            if run not in runs or (run[0] == Kind.PARTIAL and i - top == _MASKED_SIDE):
+                del growing[run]
+                yield Kind(run[0]), top, i, run[1], run[2]
+        growing = dict.fromkeys(runs, i) | growing
+
+
+def _mask(q: Tensor, part: Rectangle, tiles: Tiles, scoring: Scoring) -> tuple[Tensor, Tensor] | tuple[None, None]:
+    """The additive mask of a partial rectangle, and its rows that see nothing."""
+    if part.kind != Kind.PARTIAL:
+        return None, None
+    seen = scoring.on(tiles, q, part.batch, part.rows, part.columns)(scoring.mask)
+    seen = seen.expand(-1, -1, part.rows.stop - part.rows.start, part.columns.stop - part.columns.start)
+    return torch.where(seen, q.new_zeros(()), -math.inf), ~seen.any(-1)
+
+
+def _native(*tensors: Tensor) -> tuple[Tensor, ...]:
+    """A CPU that emulates half precision is several times faster in float32."""
+    if tensors[0].is_cpu and tensors[0].element_size() == 2 and not internals.cpu_has_native(tensors[0].dtype):
+        return tuple(x.float() for x in tensors)
+    return tensors
+
+
+def forward(q: Tensor, k: Tensor, v: Tensor, tiles: Tiles, scoring: Scoring) -> Iterator[Output]:
+    q, k, v = _native(q, k, v)
+    for part in rectangles(tiles):
+        kind, batch, rows, columns = part
+        mask, blind = _mask(q, part, tiles, scoring)
+        tensors = q[batch, :, rows], k[batch, :, columns], v[batch, :, columns]
+        out, lse = internals.flash_forward(*tensors, kind == Kind.CAUSAL, mask, scoring.scale)
+        # The op gives such rows an lse of 0.
+        yield Output(batch, rows, out, lse if blind is None else lse.masked_fill(blind, -math.inf))
+
+
+def backward(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    upstream: Upstream,
+    tiles: Tiles,
+    scoring: Scoring,
+    operand_grads: Mapping[int, Tensor],
+) -> Iterator[Gradients]:
+    q, k, v, *by_row = _native(q, k, v, upstream.grad_out, upstream.out, upstream.lse)
+    for part in rectangles(tiles):
+        kind, batch, rows, columns = part
+        grad_out, out, lse = (x[batch, :, rows] for x in by_row)
+        tensors = grad_out, q[batch, :, rows], k[batch, :, columns], v[batch, :, columns], out, lse
+        mask, _ = _mask(q, part, tiles, scoring)
+        grads = internals.flash_backward(*tensors, kind == Kind.CAUSAL, mask, scoring.scale)
+        yield Gradients(batch, rows, columns, *grads)

@@ -1,0 +1,172 @@
+"""Which rank holds which tokens of a sequence."""
+
+from __future__ import annotations
+
+import bisect
+import functools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import torch
+from torch import Tensor
+
+from cp_compile.torch_internals import hint
+
+#: An int at run time; an int or a SymInt while compiling.
+Size: TypeAlias = Any
+
+#: A sequence with fewer tokens per rank than this stays whole.
+MIN_TOKENS_PER_RANK = 4
+
+
+def formula(size: Size) -> Any:
+    """`size` as an int or a sympy expression, which can be compared and hashed without a guard."""
+    if isinstance(size, torch.SymInt):
+        size = size.node.expr
+        return int(size) if size.is_number else size
+    return size
+
+
+def dim_order(x: Tensor) -> list[int]:
+    """The dimensions from the outermost in memory to the innermost."""
+    return sorted(range(x.ndim), key=lambda dim: -hint(x.stride(dim)))
+
+
+@dataclass(frozen=True, eq=False)
+class Layout:
+    """A sequence cut into runs. Run i ends at ``stops[i]`` and belongs to rank ``owners[i]``.
+
+    A rank stores its runs in order, with no padding. Cutting a symbolic layout guards on where the
+    cut falls among the runs of all ranks, so every rank recompiles at the same lengths.
+    """
+
+    owners: tuple[int, ...]
+    stops: tuple[Size, ...]
+
+    @staticmethod
+    def of(runs: Sequence[tuple[int, Size]]) -> Layout:
+        """From ``(owner, stop)`` pairs. Empty runs go, and neighbours with one owner join."""
+        owners: list[int] = []
+        stops: list[Size] = []
+        for owner, stop in runs:
+            if formula(stop) == formula(stops[-1] if stops else 0):
+                continue
+            if owners and owners[-1] == owner:
+                stops[-1] = stop
+            else:
+                owners.append(owner)
+                stops.append(stop)
+        return Layout(tuple(owners), tuple(stops))
+
+    @staticmethod
+    def zigzag(length: Size, ranks: int) -> Layout:
+        """Rank r owns chunks r and 2P-1-r, which evens out causal work. Shards differ by at most one."""
+        front = length // (2 * ranks)
+        rising = [(r, (r + 1) * front) for r in range(ranks)]
+        falling = [(r, length - r * length // ranks + r * front) for r in reversed(range(ranks))]
+        return Layout.of(rising + falling)
+
+    @staticmethod
+    def join(parts: Sequence[Layout]) -> Layout:
+        runs, offset = [], 0
+        for part in parts:
+            runs += [(owner, offset + stop) for owner, stop in zip(part.owners, part.stops)]
+            offset = offset + part.length
+        return Layout.of(runs)
+
+    @property
+    def length(self) -> Size:
+        return self.stops[-1] if self.stops else 0
+
+    def runs(self) -> Iterator[tuple[int, Size, Size]]:
+        return zip(self.owners, (0, *self.stops), self.stops)
+
+    def size(self, rank: int) -> Size:
+        return sum(stop - start for owner, start, stop in self.runs() if owner == rank)
+
+    def cut(self, start: Size, stop: Size) -> Layout:
+        """The layout of ``sequence[start:stop]`` if nothing moves."""
+        inner = self.stops[:-1]
+        first = 0 if formula(start) == 0 else bisect.bisect_right(inner, start)
+        last = len(inner) if formula(stop) == formula(self.length) else bisect.bisect_left(inner, stop)
+        stops = [*self.stops[first:last], stop]
+        return Layout.of([(owner, end - start) for owner, end in zip(self.owners[first:], stops)])
+
+    @functools.lru_cache(maxsize=64)  # noqa: B019
+    def positions(self, rank: int, device: torch.device) -> Tensor:
+        """Where each of the rank's tokens stands in the sequence. The result is shared: do not write to it."""
+        with torch.inference_mode(False):
+            runs = [torch.arange(a, b, device=device) for owner, a, b in self.runs() if owner == rank]
+            return torch.cat([torch.arange(0, device=device), *runs])
+
+    def encode(self) -> list[Size]:
+        """As an op's argument."""
+        return [*self.owners, *self.stops]
+
+    @staticmethod
+    def decode(numbers: Sequence[Size]) -> Layout:
+        half = len(numbers) // 2
+        return Layout(tuple(numbers[:half]), tuple(numbers[half:]))
+
+    def _key(self) -> tuple[Any, ...]:
+        return self.owners, tuple(map(formula, self.stops))
+
+    def __eq__(self, other: object) -> bool:
+        return self is other or (isinstance(other, Layout) and self._key() == other._key())
+
+    def __hash__(self) -> int:
+        return hash(self._key())
+
+
+@dataclass(frozen=True, eq=False)
+class Shard:
+    """Dimension `dim` is ``outer x sequence x inner``, and each rank holds its part of the sequence.
+
+    The factors keep the sequence in sight through a view such as ``(B, S, D) -> (B * S, D)``.
+    """
+
+    dim: int
+    layout: Layout
+    outer: Size = 1
+    inner: Size = 1
+
+    @property
+    def is_plain(self) -> bool:
+        return formula(self.outer) == 1 and formula(self.inner) == 1
+
+    def at(self, dim: int) -> Shard:
+        return Shard(dim, self.layout, self.outer, self.inner)
+
+    def shape(self, shape: Sequence[Size], rank: int | None) -> list[Size]:
+        """`shape` with the dimension as `rank` holds it, or whole if `rank` is None."""
+        tokens = self.layout.length if rank is None else self.layout.size(rank)
+        return [*shape[: self.dim], self.outer * tokens * self.inner, *shape[self.dim + 1 :]]
+
+    def expose(self, x: Tensor, tokens: Size) -> Tensor:
+        """A view of `x` with the sequence as its own dimension, the first."""
+        return x.unflatten(self.dim, (self.outer, tokens, self.inner)).movedim(self.dim + 1, 0)
+
+    def take(self, whole: Tensor, rank: int) -> Tensor:
+        """A contiguous copy of the rank's part."""
+        factored = whole.unflatten(self.dim, (self.outer, self.layout.length, self.inner))
+        part = factored.index_select(self.dim + 1, self.layout.positions(rank, whole.device))
+        return part.flatten(self.dim, self.dim + 2).contiguous()
+
+    def encode(self) -> list[Size]:
+        """As an op's argument."""
+        return [self.dim, self.outer, self.inner, *self.layout.encode()]
+
+    @staticmethod
+    def decode(numbers: Sequence[Size]) -> Shard:
+        dim, outer, inner, *layout = numbers
+        return Shard(dim, Layout.decode(layout), outer, inner)
+
+    def _key(self) -> tuple[Any, ...]:
+        return self.dim, self.layout, formula(self.outer), formula(self.inner)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Shard) and self._key() == other._key()
+
+    def __hash__(self) -> int:
+        return hash(self._key())

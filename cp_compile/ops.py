@@ -1,0 +1,108 @@
+"""The collectives as graph nodes, and the markers at a graph's edge.
+
+Inductor may order independent nodes differently on ranks whose shards differ in size. So every op
+that communicates takes the token that the one before it returned.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from cp_compile import collectives
+from cp_compile.collectives import Group
+from cp_compile.layout import Layout, Shard, Size, dim_order
+from cp_compile.torch_internals import OpOverload
+
+_library = torch.library.Library("cp_compile", "DEF")
+
+
+def define(schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> OpOverload:
+    """Register an op that accepts any strides."""
+    name = _library.define(schema, tags=(torch.Tag.flexible_layout, torch.Tag.cudagraph_unsafe))
+    op = getattr(torch.ops.cp_compile, name).default
+    _library.impl(name, torch.compiler.disable(torch.no_grad()(run)), "CompositeExplicitAutograd")
+    torch.library.register_fake(op, fake, lib=_library)
+    return op
+
+
+def new_token(*_: Any) -> Tensor:
+    return torch.empty(1, dtype=torch.uint8, device="cpu")
+
+
+def _gather(x: Tensor, shard: list[int], group: str, token: Tensor | None) -> list[Tensor]:
+    return [collectives.gather(Group.named(group), x, Shard.decode(shard)), new_token()]
+
+
+def _reshard(x: Tensor, source: list[int], target: list[int], rank: int, group: str, token: Any) -> list[Tensor]:
+    return [collectives.reshard(Group.named(group), x, Shard.decode(source), Shard.decode(target)), new_token()]
+
+
+def _all_reduce(tensors: list[Tensor], op: str, group: str, token: Tensor | None) -> list[Tensor]:
+    return [*collectives.all_reduce(Group.named(group), tensors, op), new_token()]
+
+
+gather = define(
+    "gather(Tensor x, SymInt[] shard, str group, Tensor? token) -> Tensor[]",
+    _gather,
+    lambda x, shard, *_: [x.new_empty(Shard.decode(shard).shape(x.shape, None)), new_token()],
+)
+reshard = define(
+    "reshard(Tensor x, SymInt[] source, SymInt[] target, int rank, str group, Tensor? token) -> Tensor[]",
+    _reshard,
+    lambda x, source, target, rank, *_: [x.new_empty(Shard.decode(target).shape(x.shape, rank)), new_token()],
+)
+all_reduce = define(
+    "all_reduce(Tensor[] tensors, str op, str group, Tensor? token) -> Tensor[]",
+    _all_reduce,
+    lambda tensors, *_: [*(x.new_empty(x.shape) for x in tensors), new_token()],
+)
+#: A token that is not ready before `x` is.
+token_after = define("token_after(Tensor x) -> Tensor", new_token, new_token)
+
+
+# Markers give AOTAutograd local shapes at the edge of a graph whose inside is still whole. Each is the
+# other's derivative, and partitioning removes both.
+
+
+def edge_shard(dim: int, outer: int, inner: int, length: Size, ranks: int) -> Shard:
+    """Between graphs, a sequence always has the zigzag layout of its own length."""
+    return Shard(dim, Layout.zigzag(length, ranks), outer, inner)
+
+
+def _never_runs(*_: Any) -> Tensor:
+    raise AssertionError("a boundary marker survived partitioning")
+
+
+def _fake_marker(rank_of: Callable[[int], int | None]) -> Callable[..., Tensor]:
+    def fake(x: Tensor, dim: int, outer: int, inner: int, length: Size, ranks: int, rank: int) -> Tensor:
+        shape = edge_shard(dim, outer, inner, length, ranks).shape(x.shape, rank_of(rank))
+        return torch.empty_permuted(shape, dim_order(x), dtype=x.dtype, device=x.device)
+
+    return fake
+
+
+_MARKER = "(Tensor x, int dim, int outer, int inner, SymInt length, int ranks, int rank) -> Tensor"
+to_local = define(f"to_local{_MARKER}", _never_runs, _fake_marker(lambda rank: rank))
+from_local = define(f"from_local{_MARKER}", _never_runs, _fake_marker(lambda rank: None))
+#: Says that `dim` is a sequence, for attention that has to stay as the program wrote it.
+sequence_axis = define("sequence_axis(Tensor x, int dim) -> Tensor", _never_runs, lambda x, dim: torch.empty_like(x))
+#: Names a graph's output during the trace that finds which outputs are sharded.
+probe = define("probe(Tensor x, int number) -> Tensor", _never_runs, lambda x, number: torch.empty_like(x))
+
+
+def _register_derivative(op: OpOverload, derivative: Callable[..., Tensor]) -> None:
+    def save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        ctx.rest = inputs[1:]
+
+    def backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
+        return derivative(grad, *ctx.rest), *[None] * len(ctx.rest)
+
+    torch.library.register_autograd(op, backward, setup_context=save, lib=_library)
+
+
+_register_derivative(to_local, from_local)
+_register_derivative(from_local, to_local)
+_register_derivative(sequence_axis, lambda grad, dim: grad)
+_register_derivative(probe, lambda grad, number: grad)

@@ -1,0 +1,103 @@
+"""Marks where a Dynamo graph takes and returns shards."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.fx import Graph, Node
+
+from cp_compile import ops
+from cp_compile import torch_internals as internals
+from cp_compile.collectives import Group
+from cp_compile.layout import Shard, Size, formula
+from cp_compile.passes.nodes import Builder, is_tensor, value
+from cp_compile.passes.propagate import Sharding
+
+
+class Edge(NamedTuple):
+    """How a tensor is sharded between graphs. It says nothing of the length, so guards need not."""
+
+    dim: int
+    outer: int = 1
+    inner: int = 1
+
+    def length(self, whole: Tensor) -> Size:
+        return whole.shape[self.dim] // (self.outer * self.inner)
+
+
+def outputs_of(graph: Graph) -> list[Node]:
+    return list(graph.output_node().args[0])
+
+
+def _storage(node: Node) -> int:
+    return internals.storage_id(internals.base(value(node)))
+
+
+def escaping_inputs(graph: Graph) -> set[Node]:
+    """The inputs that the caller can see change: those written to, or viewed by an output."""
+    returned = {_storage(node) for node in outputs_of(graph) if is_tensor(node)}
+    inputs = filter(is_tensor, graph.find_nodes(op="placeholder"))
+    return {node for node in inputs if internals.version(value(node)) or _storage(node) in returned}
+
+
+def take_shard(graph: Graph, placeholder: Node, edge: Edge, group: Group) -> None:
+    """Let `placeholder` be this rank's shard, while its readers go on seeing the whole tensor."""
+    whole, build = value(placeholder), Builder(graph)
+    first = next(node for node in graph.nodes if node.op != "placeholder")
+    readers = list(placeholder.users)
+    with build.before(first):
+        marker = build.sizes((*edge, edge.length(whole), group.size, group.rank))
+    restored = graph.create_node("call_function", ops.from_local, (placeholder, *marker))
+    first.prepend(restored)
+    restored.meta["example_value"] = whole
+    for reader in readers:
+        reader.replace_input_with(placeholder, restored)
+
+
+@contextmanager
+def probed_outputs(graph: Graph) -> Iterator[None]:
+    """Number the outputs that may leave as shards: those that share storage with nothing outside."""
+    outputs, output = outputs_of(graph), graph.output_node()
+    visible = filter(is_tensor, [*graph.find_nodes(op="placeholder"), *outputs])
+    users = collections.Counter(map(_storage, visible))
+    probes = list(outputs)
+    with graph.inserting_before(output):
+        for number, node in enumerate(outputs):
+            if is_tensor(node) and value(node).ndim and not internals.is_foreign_subclass(value(node)):
+                if users[_storage(node)] == 1 and value(node).layout == torch.strided:
+                    probes[number] = graph.call_function(ops.probe, (node, number))
+    output.args = (tuple(probes),)
+    yield
+    output.args = (tuple(outputs),)
+    for probe in set(probes) - set(outputs):
+        graph.erase_node(probe)
+
+
+def sharded_outputs(joint: Graph, sharding: Sharding) -> dict[int, tuple[Edge, bool]]:
+    """The probed outputs that lie along a long sequence, and whether each is anchored."""
+    found = {}
+    for probe in joint.find_nodes(op="call_function", target=ops.probe):
+        node, number = probe.args
+        shard = sharding.placement(node)
+        if isinstance(shard, Shard) and value(node).is_floating_point() and sharding.axes.is_long(shard.layout.length):
+            factors = formula(shard.outer), formula(shard.inner)
+            if all(isinstance(factor, int) for factor in factors):
+                found[number] = Edge(shard.dim, *factors), sharding.is_anchored(node)
+    return found
+
+
+def return_shards(graph: Graph, edges: Mapping[int, Edge], group: Group) -> None:
+    """Return this rank's shard of each of these outputs, and after all outputs each one's length."""
+    outputs, build = outputs_of(graph), Builder(graph)
+    with build.before(graph.output_node()):
+        for number, edge in edges.items():
+            length = build.sizes(edge.length(value(outputs[number])))
+            with graph.inserting_before(graph.output_node()):
+                outputs[number] = graph.call_function(ops.to_local, (outputs[number], *edge, length, group.size, group.rank))
+            outputs.append(length)
+    graph.output_node().args = (tuple(outputs),)

@@ -1,0 +1,49 @@
+"""Turns every spelling of attention in a Dynamo graph into our op, before autograd decomposes it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import torch
+from torch.fx import GraphModule
+
+from cp_compile import ops
+from cp_compile.attention.ops import attention
+from cp_compile.passes.capture import flex, handwritten, modules, sdpa
+from cp_compile.passes.capture.site import Preferences, Site
+from cp_compile.passes.nodes import Builder, is_tensor
+
+#: Higher-order ops whose bodies AOTAutograd traces into the one joint graph.
+_INLINED = ("tag_activation_checkpoint", "autograd_function_apply", "wrap", "dynamo_bypassing_wrapper")
+
+
+def capture(module: GraphModule, preferences: Preferences) -> bool:
+    """Returns whether the graph has attention."""
+    found = False
+    for body in _bodies(module):
+        graph = body.graph
+        if not any(map(is_tensor, graph.nodes)):
+            continue
+        for rewrites in ((modules.expand,), (sdpa.capture, flex.capture, handwritten.capture)):
+            build = Builder(graph)
+            for node in list(graph.nodes):
+                with build.before(node):
+                    any(rewrite(Site(node, build, preferences)) for rewrite in rewrites)
+        found |= any(node.target in (attention, ops.sequence_axis) for node in graph.nodes)
+        body.recompile()
+    return found
+
+
+def _bodies(module: GraphModule) -> Iterator[GraphModule]:
+    """The module and the subgraphs that end up inside it. Those of loops and conditions run whole."""
+    names = {}
+    for node in module.graph.nodes:
+        if node.target is torch.ops.higher_order.invoke_subgraph:
+            node.target, node.args = torch.ops.higher_order.wrap, (node.args[0], *node.args[2:])
+        if node.op == "call_function" and node.target.__module__.startswith("torch.ops.higher_order"):
+            inlined = node.target.name().startswith(_INLINED)
+            names |= {x.target: None for x in node.all_input_nodes if inlined and x.op == "get_attr"}
+    for name in names:
+        if isinstance(body := getattr(module, name), GraphModule):
+            yield from _bodies(body)
+    yield module

@@ -1,0 +1,88 @@
+"""Opens up the ops behind ``nn.MultiheadAttention`` and ``nn.TransformerEncoderLayer``.
+
+Dynamo keeps each as one node, with the attention inside it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from cp_compile.passes.capture.scores import name_of
+from cp_compile.passes.capture.site import Site, is_plain
+from cp_compile.passes.nodes import is_tensor, tensor_operands, value
+
+
+def _multi_head_attention(
+    query: Tensor,
+    key: Tensor,
+    values: Tensor,
+    width: int,
+    heads: int,
+    in_weight: Tensor,
+    in_bias: Tensor,
+    out_weight: Tensor,
+    out_bias: Tensor,
+    mask: Tensor | None = None,
+    need_weights: bool = True,
+    average_attn_weights: bool = True,
+    mask_type: int | None = None,
+) -> tuple[Tensor, Tensor | None]:
+    """The fused inference op. It hides every key whose mask entry is not zero."""
+    q, k, v = (
+        F.linear(x, weight, bias).unflatten(-1, (heads, -1)).transpose(1, 2)
+        for x, weight, bias in zip((query, key, values), in_weight.chunk(3), in_bias.chunk(3))
+    )
+    scores = q @ k.transpose(-1, -2) * (width // heads) ** -0.5
+    if mask is not None:
+        is_padding = mask_type == 1 and mask.ndim == 2
+        scores = scores.masked_fill((mask[:, None, None] if is_padding else mask).bool(), -torch.inf)
+    weights = scores.softmax(-1)
+    out = F.linear((weights @ v).transpose(1, 2).flatten(2), out_weight, out_bias)
+    return out, (weights.mean(1) if average_attn_weights else weights) if need_weights else None
+
+
+def _encoder_layer(x: Tensor, width: int, heads: int, *rest: Any) -> Tensor:
+    projections, (use_gelu, norm_first, eps), norms, linears = rest[:4], rest[4:7], rest[7:11], rest[11:15]
+    mask, mask_type = (*rest[15:], None, None)[:2]
+
+    def attend(x: Tensor) -> Tensor:
+        return _multi_head_attention(x, x, x, width, heads, *projections, mask, False, False, mask_type)[0]  # type: ignore
+
+    def feed_forward(x: Tensor) -> Tensor:
+        return F.linear((F.gelu if use_gelu else F.relu)(F.linear(x, *linears[:2])), *linears[2:])
+
+    for block, norm in ((attend, norms[:2]), (feed_forward, norms[2:])):
+        if norm_first:
+            x = x + block(F.layer_norm(x, [width], *norm, eps))  # type: ignore
+        else:
+            x = F.layer_norm(x + block(x), [width], *norm, eps)  # type: ignore
+    return x
+
+
+_BODIES: dict[str, Callable[..., Any]] = {
+    "multi_head_attention_forward": F.multi_head_attention_forward,
+    "_native_multi_head_attention": _multi_head_attention,
+    "_transformer_encoder_layer_fwd": _encoder_layer,
+}
+
+
+def expand(site: Site) -> bool:
+    node, body = site.node, _BODIES.get(name_of(site.node))
+    floats = [x for x in tensor_operands(node) if value(x).is_floating_point()] if body else []
+    if not body or not is_plain(*floats):
+        return False
+    result = value(node) if is_tensor(node) else value(node)[0]
+    # Dynamo does not record autocast on a node, but the types of its operands and result betray it.
+    is_cast = any(value(x).dtype != result.dtype for x in floats if value(x).ndim == 2 and x.op == "placeholder")
+    with torch.autocast(result.device.type, result.dtype if is_cast else None, enabled=is_cast, cache_enabled=False):
+        results = site.build.inline(lambda args, kwargs: body(*args, **kwargs), node.args, node.kwargs, pre_dispatch=True)
+    if is_tensor(node):
+        site.replace(node, results)
+    else:
+        site.replace_each([x for x in results if x is not None])
+    return True

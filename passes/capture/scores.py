@@ -1,0 +1,137 @@
+"""Lifts score functions out of a Dynamo graph.
+
+Whatever carries a gradient must be lifted here, before autograd gives it a square gradient. The rest
+is left as an operand, for the pass that lifts masks from the simpler joint graph.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Container
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from cp_compile import expr
+from cp_compile import torch_internals as internals
+from cp_compile.attention.engine import statistics_dtype
+from cp_compile.expr import Expr
+from cp_compile.passes.lifter import Index, Lifter, Opaque
+from cp_compile.passes.nodes import Builder, aten, is_tensor, packet, trace, value
+
+_AUGMENTED = {"iadd": "add", "isub": "sub", "imul": "mul", "itruediv": "truediv"}
+
+
+def name_of(node: Node) -> str:
+    """The op's name, whether it was called as a function, as a method or through ATen."""
+    if node.target is getattr:
+        return str(node.args[1])
+    if node.op == "call_method":
+        return str(node.target)
+    return getattr(packet(node), "__name__", "") if node.op == "call_function" else ""
+
+
+def is_pristine(node: Node) -> bool:
+    """Whether nothing in the graph writes to the node's storage."""
+    return internals.version(value(node)) == 0
+
+
+def _is_in_place(node: Node) -> bool:
+    name = name_of(node)
+    return name in _AUGMENTED or (name.endswith("_") and not name.endswith("__") and name not in ("and_", "or_"))
+
+
+def latest(node: Node, reader: Node) -> Node:
+    """The node whose value `reader` sees: the last one before it to have updated `node` in place."""
+    updates = [user for user in node.users if _is_in_place(user) and user.args[0] is node and user < reader]
+    return max((latest(update, reader) for update in updates), default=node)
+
+
+def is_traceable(node: Node) -> bool:
+    """Whether `latest` knows of every write to the node's storage."""
+
+    def updates(x: Node) -> int:
+        return sum(1 + updates(user) for user in x.users if _is_in_place(user) and user.args[0] is x)
+
+    root = node
+    while _is_in_place(root):
+        root = root.args[0]  # type: ignore[assignment]
+    return internals.version(value(node)) == updates(root)
+
+
+class ScoreLifter(Lifter):
+    """Expands one Dynamo node at a time into ATen ops, and translates those."""
+
+    def __init__(self, build: Builder, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.build, self.dtype = build, dtype
+        self.score = expr.var("score", statistics_dtype(dtype))
+        #: Nodes with a meaning of their own, such as the raw scores.
+        self.known: dict[Node, Callable[[Index], Expr]] = {}
+        #: Nodes that must be lifted, or else there is no match.
+        self.required: Container[Node] = ()
+        self._stand_ins: dict[Node, tuple[Node, Node]] = {}
+        self._expansions: dict[Node, Node] = {}
+
+    def snapshot(self, node: Node, reader: Node) -> Node:
+        """`node` as `reader` sees it, whatever is written to it later."""
+        if is_pristine(node) or node.graph is not self.build.graph:
+            return node
+        with self.build.before(reader):
+            return self.build(aten.clone.default, node)
+
+    def operand(self, node: Node, reader: Node, index: Index) -> Expr:
+        """The entry of one of `reader`'s operands."""
+        node = latest(node, reader)
+        if node in self.known:
+            return self.known[node](index)
+        is_square = {"q", "kv"} <= frozenset().union(*(i.variables for i in index))
+        if node in self.required or (is_square and value(node).requires_grad):
+            try:
+                return expr.cast(self.at(self._expand(node), index), value(node).dtype)
+            except Opaque:
+                if node in self.required:
+                    raise
+        return self.load(self.snapshot(node, reader), index)
+
+    def _read(self, node: Node, index: Index) -> Expr:
+        if node in self._stand_ins:
+            return self.operand(*self._stand_ins[node], index)
+        return self.translate(node, index)
+
+    def _expand(self, node: Node) -> Node:
+        """The node's value in a small ATen graph, whose placeholders stand for the node's operands."""
+        if node not in self._expansions:
+            inputs = node.all_input_nodes
+            kinds = torch.Tensor | torch.SymInt | torch.SymFloat | int | float
+            if not name_of(node) or not is_traceable(node) or not all(isinstance(value(x), kinds) for x in inputs):
+                raise Opaque
+            tensors = [x for x in inputs if is_tensor(x)]
+            if any(internals.is_foreign_subclass(value(x)) for x in tensors):
+                raise Opaque
+
+            def run(*fakes: Any) -> Any:
+                given = {x: float(value(x)) if isinstance(value(x), torch.SymFloat) else value(x) for x in inputs}
+                args, kwargs = torch.fx.map_arg((node.args, node.kwargs), (given | dict(zip(traced, fakes))).get)
+                return _out_of_place(node)(*args, **kwargs)
+
+            traced = [x for x in inputs if isinstance(value(x), torch.Tensor | torch.SymInt)]
+            table = internals.select_decomp_table()
+            graph = trace(run, [value(x) for x in traced], internals.fake_mode_of(value(node)), decomposition_table=table).graph
+            self._stand_ins |= {new: (old, node) for new, old in zip(graph.find_nodes(op="placeholder"), traced)}
+            self._expansions[node] = graph.output_node().args[0]
+        return self._expansions[node]
+
+
+def _out_of_place(node: Node) -> Callable[..., Any]:
+    name = name_of(node)
+    if name in _AUGMENTED:
+        return getattr(operator, _AUGMENTED[name])
+    if _is_in_place(node):
+        name = name[:-1]
+        if not hasattr(torch.Tensor, name):
+            raise Opaque
+    elif callable(node.target):
+        return node.target
+    return lambda x, *args, **kwargs: getattr(x, name)(*args, **kwargs)

@@ -1,0 +1,147 @@
+"""The rules of ops that cut a sequence or join sequences. They derive a layout and move nothing."""
+
+from __future__ import annotations
+
+import itertools
+import operator
+from collections.abc import Sequence
+
+from torch.fx import Node
+
+from cp_compile.layout import Layout, Shard, Size
+from cp_compile.passes.factors import SUM, Axes, Offer, Split, results_of, rule
+from cp_compile.passes.lifter import first_entry
+from cp_compile.passes.nodes import Builder, arguments, aten, same, value, values
+from cp_compile.passes.rules import along_dim, unpadded_dims, unselected_dims
+
+
+def _is_along(node: Node, offer: Offer) -> bool:
+    return bool(offer.shard.dim == arguments(node)["dim"] % value(results_of(node)[0]).ndim)
+
+
+def _local_range(layout: Layout, start: Size, stop: Size, axes: Axes) -> tuple[Size, Size]:
+    """Where this rank stores its part of ``sequence[start:stop]``."""
+    first = layout.cut(0, start).size(axes.group.rank)
+    return first, first + layout.cut(start, stop).size(axes.group.rank)
+
+
+def _widened(piece: Layout, start: Size, length: Size, axes: Axes) -> Layout:
+    """A layout of `length` tokens that has `piece` at `start`."""
+    stop = start + piece.length
+    known = [layout for layout in axes.layouts if same(layout.length, length)]
+    for layout in known:
+        if layout.cut(start, stop) == piece:
+            return layout
+    before, after = (
+        axes.zigzag(size) if axes.is_long(size) else Layout.of([(owner, size)])
+        for owner, size in ((piece.owners[0], start), (piece.owners[-1], length - stop))
+    )
+    return Layout.join([before, piece, after])
+
+
+def _whole_layout(offer: Offer, starts: Sequence[Size | None], length: Size, axes: Axes) -> Layout:
+    """The layout of a result that holds operand i at ``starts[i]``, or is like it if that is None."""
+    start = None if offer.is_result else starts[offer.slot]
+    return offer.shard.layout if start is None else _widened(offer.shard.layout, start, length, axes)
+
+
+@rule(aten.slice)
+def _slice(node: Node, offer: Offer, axes: Axes) -> Split | None:
+    named, shard = arguments(node), offer.shard
+    if not _is_along(node, offer):
+        return along_dim(node, offer, axes)
+    size, kept = value(named["self"]).shape[shard.dim], value(node).shape[shard.dim]
+    if same(size, kept):
+        return Split([shard], [shard], lambda build, xs: xs[0])
+    if offer.is_result or not shard.is_plain or named["step"] != 1 or same(kept, 0):
+        return None
+    start = first_entry(named["start"], size)
+    bounds = _local_range(shard.layout, start, start + kept, axes)
+    result = Shard(shard.dim, shard.layout.cut(start, start + kept))
+    return Split([shard], [result], lambda build, xs: build(aten.slice.Tensor, xs[0], shard.dim, *bounds))
+
+
+@rule(aten.split, aten.split_with_sizes)
+def _split(node: Node, offer: Offer, axes: Axes) -> Split | None:
+    shard = offer.shard
+    if not _is_along(node, offer):
+        return along_dim(node, offer, axes)
+    if offer.is_result or not shard.is_plain:
+        return None
+    stops = itertools.accumulate((x.shape[shard.dim] for x in results_of(node)), operator.add, initial=0)
+    parts = [shard.layout.cut(start, stop) for start, stop in itertools.pairwise(stops)]
+    sizes = [part.size(axes.group.rank) for part in parts]
+    results = [Shard(shard.dim, part) for part in parts]
+    return Split([shard], results, lambda build, xs: build(aten.split_with_sizes.default, xs[0], sizes, shard.dim))
+
+
+@rule(aten.select)
+def _select(node: Node, offer: Offer, axes: Axes) -> Split | None:
+    """One token is a sum to which only its owner contributes."""
+    named, shard, result = arguments(node), offer.shard, value(node)
+    if offer.is_result or shard.dim != named["dim"] % (result.ndim + 1):
+        return unselected_dims(node, offer, axes)
+    if not shard.is_plain:
+        return None
+    start = first_entry(named["index"], shard.layout.length)
+    first, last = _local_range(shard.layout, start, start + 1, axes)
+
+    def emit(build: Builder, operands: list[Node]) -> Node:
+        if same(first, last):
+            return build.full(result.shape, 0, result)
+        return build(aten.select.int, operands[0], shard.dim, first)
+
+    return Split([shard], [SUM], emit)
+
+
+@rule(aten.slice_scatter)
+def _slice_scatter(node: Node, offer: Offer, axes: Axes) -> Split | None:
+    named, shard = arguments(node), offer.shard
+    if not _is_along(node, offer):
+        return along_dim(node, offer, axes)
+    size, written = value(node).shape[shard.dim], value(named["src"]).shape[shard.dim]
+    if same(size, written):
+        return Split([shard, shard], [shard], lambda build, xs: build(aten.copy.default, *xs))
+    if not shard.is_plain or named["step"] != 1 or same(written, 0):
+        return None
+    start = first_entry(named["start"], size)
+    layout = _whole_layout(offer, [None, start], size, axes)
+    first, last = _local_range(layout, start, start + written, axes)
+
+    def emit(build: Builder, operands: list[Node]) -> Node:
+        if same(first, last):
+            return build(aten.clone.default, operands[0])
+        return build(aten.slice_scatter.default, *operands, shard.dim, first, last)
+
+    whole = Shard(shard.dim, layout)
+    return Split([whole, Shard(shard.dim, layout.cut(start, start + written))], [whole], emit)
+
+
+@rule(aten.cat)
+def _cat(node: Node, offer: Offer, axes: Axes) -> Split | None:
+    shard, parts = offer.shard, values(node.args[0])
+    if not _is_along(node, offer):
+        return along_dim(node, offer, axes)
+    if not shard.is_plain or any(x.ndim != value(node).ndim for x in parts):
+        return None
+    stops = list(itertools.accumulate((x.shape[shard.dim] for x in parts), operator.add, initial=0))
+    layout = _whole_layout(offer, stops, stops[-1], axes)
+    operands = [Shard(shard.dim, layout.cut(start, stop)) for start, stop in itertools.pairwise(stops)]
+    return Split(operands, [Shard(shard.dim, layout)])
+
+
+@rule(aten.constant_pad_nd)
+def _pad(node: Node, offer: Offer, axes: Axes) -> Split | None:
+    named, shard, rank = arguments(node), offer.shard, axes.group.rank
+    if split := unpadded_dims(node, offer, axes):
+        return split
+    pad, size = list(values(named["pad"])), value(named["self"]).shape[shard.dim]
+    at = 2 * (value(node).ndim - 1 - shard.dim)
+    left, right = pad[at : at + 2]
+    if not shard.is_plain or left < 0 or right < 0:
+        return None
+    layout = _whole_layout(offer, [left], left + size + right, axes)
+    first, last = _local_range(layout, left, left + size, axes)
+    pad[at : at + 2] = first, layout.size(rank) - last
+    operand, result = Shard(shard.dim, layout.cut(left, left + size)), Shard(shard.dim, layout)
+    return Split([operand], [result], lambda build, xs: build(node.target, xs[0], pad, named["value"]))

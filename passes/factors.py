@@ -1,0 +1,129 @@
+"""What a sharding rule is, and the einsum-like notation in which most rules are written."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from torch.fx import Node
+
+from cp_compile.collectives import Group
+from cp_compile.layout import MIN_TOKENS_PER_RANK, Layout, Shard, Size
+from cp_compile.passes.nodes import Builder, arguments, same, value
+from torch.fx.experimental.symbolic_shapes import guard_or_false
+
+
+class Partial(NamedTuple):
+    """The value is the sum, the maximum or the minimum of what the ranks hold."""
+
+    op: str
+
+
+#: None means that every rank holds the whole value.
+Placement = Shard | Partial | None
+SUM = Partial("sum")
+
+
+@dataclass(frozen=True)
+class Split:
+    """One way to run a node on every rank with no communication around it."""
+
+    operands: Sequence[Placement]
+    results: Sequence[Placement]
+    #: Builds the local node from the local operands. By default it is the same op at local sizes.
+    emit: Callable[[Builder, list[Node]], Node] | None = None
+
+
+class Offer(NamedTuple):
+    """The question put to a rule: can the node run with this operand, or this result, so sharded?"""
+
+    shard: Shard
+    slot: int
+    is_result: bool = False
+
+
+@dataclass
+class Axes:
+    """What rules may know beyond their node."""
+
+    group: Group
+    #: Layouts that the graph has used. A piece put back into a longer sequence gets its old place.
+    layouts: dict[Layout, None] = field(default_factory=dict)
+
+    def is_long(self, length: Size) -> bool:
+        return guard_or_false(length >= MIN_TOKENS_PER_RANK * self.group.size)
+
+    def zigzag(self, length: Size) -> Layout:
+        return Layout.zigzag(length, self.group.size)
+
+
+Rule = Callable[[Node, Offer, Axes], Split | None]
+RULES: dict[Any, Rule] = {}
+
+#: A name for each dimension of a tensor. None marks one that must stay whole.
+Labels = Sequence[Hashable | None]
+
+
+class Factors(NamedTuple):
+    """Dimensions with one label are sharded together. A label that no result has is reduced."""
+
+    operands: Sequence[Labels]
+    results: Sequence[Labels]
+    reduce: Partial | None = None  # None if a reduced label cannot be sharded
+    addend: int | None = None  # the slot of an operand that is added to the reduction, once
+
+    def split(self, offer: Offer, axes: Axes) -> Split | None:
+        shard = offer.shard
+        label = (self.results if offer.is_result else self.operands)[offer.slot][shard.dim]
+        if label is None:
+            return None
+
+        def place(labels: Labels) -> Placement:
+            return shard.at(list(labels).index(label)) if label in labels else None
+
+        operands, results = list(map(place, self.operands)), list(map(place, self.results))
+        if all(results):
+            return Split(operands, results)
+        has_empty_shard = len(set(shard.layout.owners)) < axes.group.size
+        if self.reduce is None or (self.reduce != SUM and has_empty_shard):
+            return None
+        if self.addend is not None:
+            operands[self.addend] = self.reduce
+        return Split(operands, [self.reduce] * len(results))
+
+
+def results_of(node: Node) -> list[Any]:
+    fake = value(node)
+    return list(fake) if isinstance(fake, list | tuple) else [fake]
+
+
+def aligned(x: Node, labels: Labels, shape: Sequence[Size]) -> Labels:
+    """The labels of `x` when it is broadcast to `shape`. A dimension of another size stays whole."""
+    sizes = value(x).shape
+    skipped = len(shape) - len(sizes)
+    return [label if same(a, b) else None for label, a, b in zip(labels[skipped:], sizes, shape[skipped:])]
+
+
+def rule(*ops: Any) -> Callable[[Rule], Rule]:
+    def register(function: Rule) -> Rule:
+        RULES.update(dict.fromkeys(ops, function))
+        return function
+
+    return register
+
+
+Labelling = Callable[[Node, dict[str, Any]], Factors | None]
+
+
+def factors(*ops: Any) -> Callable[[Labelling], Rule]:
+    """Make a rule of a function from a node and its named arguments to its factors."""
+
+    def register(labelling: Labelling) -> Rule:
+        def split(node: Node, offer: Offer, axes: Axes) -> Split | None:
+            found = labelling(node, arguments(node))
+            return found and found.split(offer, axes)
+
+        return rule(*ops)(split)
+
+    return register

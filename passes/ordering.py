@@ -1,0 +1,103 @@
+"""Puts the collectives in one order on every rank, and lets neighbours share a message."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Iterable
+
+from torch.fx import Graph, Node
+from torch.utils.checkpoint import CheckpointPolicy
+
+from cp_compile import ops
+from cp_compile.attention import ops as attention_ops
+from cp_compile.attention.spec import Spec
+from cp_compile.passes.nodes import Builder, arguments, value
+from cp_compile.passes.propagate import size_in_bytes
+
+BUCKET_BYTES = 32 << 20
+_ATTENTION = (attention_ops.attention, attention_ops.attention_backward)
+_COMMUNICATING = (*_ATTENTION, ops.gather, ops.reshard, ops.all_reduce)
+
+
+def _tangents(graph: Graph) -> list[Node]:
+    return [node for node in graph.find_nodes(op="placeholder") if "tangents" in str(node.target)]
+
+
+def _downstream(graph: Graph, sources: Iterable[Node]) -> set[Node]:
+    found = set(sources)
+    for node in graph.nodes:
+        if not found.isdisjoint(node.all_input_nodes):
+            found.add(node)
+    return found
+
+
+def save(node: Node) -> None:
+    """Never compute `node` a second time in the backward pass, whatever the checkpoint policy."""
+    for each in (node, *(user for user in node.users if user.target is operator.getitem)):
+        each.meta["recompute"] = CheckpointPolicy.MUST_SAVE
+
+
+def share_digests(graph: Graph) -> None:
+    """Name each mask's data once, for all the attention calls that read it."""
+    build, digests = Builder(graph), {}
+    for node in [node for node in graph.nodes if node.target in _ATTENTION]:
+        named = arguments(node)
+        operands = tuple(named["operands"][i] for i in attention_ops.mask_operands(Spec.from_text(named["spec"])))
+        if operands and operands not in digests:
+            with build.before(node):
+                digests[operands] = build(attention_ops.digest, list(operands))
+            save(digests[operands])
+        node.update_arg(list(named).index("digest"), digests.get(operands))
+
+
+def bucket_reductions(graph: Graph) -> None:
+    """Join all-reduces until one of them is read, or the bucket is full."""
+    build, backward = Builder(graph), _downstream(graph, _tangents(graph))
+    buckets: dict[tuple[object, ...], list[Node]] = {}
+
+    def close(key: tuple[object, ...]) -> None:
+        members = buckets.pop(key)
+        if len(members) > 1:
+            last = members[-1]
+            with build.before(last):
+                joined = build(ops.all_reduce, [x.args[0][0] for x in members], *last.args[1:])  # type: ignore[index]
+                for number, member in enumerate(members):
+                    (result,) = member.users
+                    result.replace_all_uses_with(build.item(joined, number))
+
+    for node in list(graph.nodes):
+        if node.target is operator.getitem:
+            continue
+        read = {x.args[0] for x in node.all_input_nodes if x.target is operator.getitem}
+        for key in [key for key, members in buckets.items() if not read.isdisjoint(members)]:
+            close(key)
+        if node.target is ops.all_reduce:
+            fake = value(node)[0]
+            key = node.args[1], fake.dtype, fake.device, node in backward
+            buckets.setdefault(key, []).append(node)
+            if sum(size_in_bytes(x.args[0][0]) for x in buckets[key]) >= BUCKET_BYTES:  # type: ignore[index]
+                close(key)
+    graph.eliminate_dead_code()
+
+
+def chain_collectives(graph: Graph) -> None:
+    """Hand a token from each collective to the next, and fix the pass in which each one runs."""
+    build, tangents = Builder(graph), _tangents(graph)
+    ends = {*graph.output_node().all_input_nodes, *(node for node in graph.nodes if not node.users)}
+    forward = ends - _downstream(graph, tangents)
+    for node in reversed(graph.nodes):
+        forward.update(node.all_input_nodes if node in forward else ())
+    last: dict[bool, Node] = {}
+    for node in [node for node in graph.nodes if node.target in _COMMUNICATING and arguments(node)["group"]]:
+        is_forward, token = node in forward, None
+        if is_forward in last:
+            previous = last[is_forward]
+            with build.before(node, previous):
+                token = build.item(previous, len(value(previous)) - 1)
+        elif not is_forward:
+            with build.before(node):
+                token = build(ops.token_after, tangents[0])
+        node.update_arg(list(arguments(node)).index("token"), token)
+        last[is_forward] = node
+        if is_forward:
+            save(node)

@@ -1,0 +1,186 @@
+"""Rewrites a graph to one rank's shapes, and inserts the collectives that its placements call for."""
+
+from __future__ import annotations
+
+import operator
+from typing import Any, NamedTuple
+
+import torch
+from torch.fx import Graph, Node
+
+from cp_compile import ops
+from cp_compile import torch_internals as internals
+from cp_compile.layout import Layout, Shard, formula
+from cp_compile.passes.factors import SUM, Partial, Placement, Split, results_of
+from cp_compile.passes.nodes import (
+    Builder,
+    arguments,
+    aten,
+    is_tensor,
+    packet,
+    region_options,
+    same,
+    source_line,
+    tensor_operands,
+    value,
+    with_operands,
+)
+from cp_compile.passes.propagate import Sharding, size_in_bytes
+
+_SIZE_QUERIES = (aten.sym_size, aten.sym_numel, aten.sym_stride, aten.sym_storage_offset)
+#: Nodes that need a whole tensor because the caller does.
+_EDGE = (aten.copy_.default, ops.probe, "output")
+
+
+class Fallback(NamedTuple):
+    """An op that runs whole on every rank, on a gathered activation."""
+
+    op: str
+    source: str
+    shape: tuple[int, ...]
+    bytes: int
+    #: Set by the decorator around the op, if it says.
+    strict: bool | None
+
+
+def partition(graph: Graph, sharding: Sharding) -> list[Fallback]:
+    rewrite = _Rewrite(graph, sharding)
+    originals = list(graph.nodes)
+    for node in originals:
+        if node.op in ("call_function", "output"):
+            with rewrite.build.before(node):
+                rewrite.visit(node)
+    # The old nodes stay as the whole versions of values that are not anchored, where those are read.
+    graph.eliminate_dead_code()
+    alive = set(graph.nodes)
+    assert not any(sharding.is_anchored(node) for node in originals if node in alive and is_tensor(node))
+    return list(dict.fromkeys(fallback for node, fallback in rewrite.fallbacks if node in alive))
+
+
+class _Rewrite:
+    def __init__(self, graph: Graph, sharding: Sharding) -> None:
+        self.graph, self.sharding, self.build = graph, sharding, Builder(graph)
+        self.group = sharding.axes.group
+        self.local: dict[Node, Node] = {}
+        self.fallbacks: list[tuple[Node, Fallback]] = []
+        self._converted: dict[tuple[Node, Placement], Node] = {}
+        self._positions: dict[tuple[Layout, torch.device], Node] = {}
+        for layout in sharding.axes.layouts:
+            _assume_tokens(layout, self.group.rank)
+
+    def visit(self, node: Node) -> None:
+        operands, split = tensor_operands(node), self.sharding.splits.get(node)
+        if node.target is operator.getitem:
+            if node.args[0] in self.local:
+                self._define(node, self.build.item(self.local[node.args[0]], node.args[1]))  # type: ignore[index, arg-type]
+        elif packet(node) in _SIZE_QUERIES and operands[0] in self.local:
+            size = self.build.sizes(value(node))
+            for user in list(node.users):
+                user.args, user.kwargs = torch.fx.map_arg((user.args, user.kwargs), lambda x: size if x is node else x)
+            self.graph.erase_node(node)
+        elif packet(node) is aten._assert_tensor_metadata:
+            self.graph.erase_node(node)
+        elif node.target is ops.to_local:
+            assert split
+            local = self.get(operands[0], split.operands[0])
+            node.replace_all_uses_with(self.build.ordered_like(local, value(node)))
+        elif split:
+            self._define(node, self._emit(node, split, list(map(self.get, operands, split.operands))))
+            if node not in self.sharding.anchored and all(isinstance(x, Shard) for x in split.results):
+                node.args, node.kwargs = with_operands(node, [self.get(x, None) for x in operands])
+        elif operands:
+            self._note_fallback(node, operands)
+            whole = self._replayed if packet(node) is aten.as_strided else lambda x: self.get(x, None)
+            node.args, node.kwargs = with_operands(node, list(map(whole, operands)))
+
+    def _define(self, node: Node, local: Node) -> None:
+        self.local[node] = local
+        if is_tensor(node):
+            placement, shape = self.sharding.placement(node), value(node).shape
+            expected = placement.shape(shape, self.group.rank) if isinstance(placement, Shard) else shape
+            assert list(map(internals.hint, expected)) == list(map(internals.hint, value(local).shape)), node.format_node()
+            if isinstance(placement, Partial):
+                self.get(node, None)  # at once, so that it can share a message with its neighbours
+
+    def _emit(self, node: Node, split: Split, operands: list[Node]) -> Node:
+        if split.emit:
+            return split.emit(self.build, operands)
+        args, kwargs = with_operands(node, operands)
+        names, result = list(arguments(node)), split.results[0]
+        if "size" in names and isinstance(result, Shard):
+            args = list(args)
+            args[names.index("size")] = result.shape(results_of(node)[0].shape, self.group.rank)
+        return self.build(node.target, *args, **kwargs)  # type: ignore[arg-type]
+
+    def _note_fallback(self, node: Node, operands: list[Node]) -> None:
+        for operand in operands if node.target not in _EDGE else ():
+            shard = self.sharding.placement(operand)
+            if self.sharding.is_anchored(operand) and self.sharding.axes.is_long(shard.layout.length):  # type: ignore[union-attr]
+                shape = tuple(map(internals.hint, value(operand).shape))
+                strict = region_options(node).get("strict")
+                found = Fallback(str(node.target), source_line(node), shape, size_in_bytes(operand), strict)
+                self.fallbacks.append((node, found))
+
+    def get(self, node: Node, wanted: Placement) -> Node:
+        """The value of an old node in the placement `wanted`."""
+        if self.sharding.placement(node) == wanted:
+            return self.local.get(node, node)
+        if (node, wanted) not in self._converted:
+            self._converted[node, wanted] = self._convert(node, self.sharding.placement(node), wanted)
+        return self._converted[node, wanted]
+
+    def _convert(self, node: Node, held: Placement, wanted: Placement) -> Node:
+        build, group, anchored = self.build, self.group, self.sharding.is_anchored(node)
+        if isinstance(wanted, Partial):
+            assert wanted == SUM
+            whole = self.get(node, None)
+            return whole if group.rank == 0 else build.full(value(node).shape, 0, value(node))
+        if isinstance(wanted, Shard):
+            if anchored and isinstance(held, Shard) and Shard(held.dim, wanted.layout, held.outer, held.inner) == wanted:
+                moved = build(ops.reshard, self.local[node], held.encode(), wanted.encode(), group.rank, group.name, None)
+                return build.item(moved, 0)
+            return self._take(self.get(node, None), wanted)
+        if isinstance(held, Partial):
+            results = build(ops.all_reduce, [self.local[node]], held.op, group.name, None)
+        elif anchored and isinstance(held, Shard):
+            results = build(ops.gather, self.local[node], held.encode(), group.name, None)
+        else:
+            return node
+        return build.ordered_like(build.item(results, 0), value(node))
+
+    def _replayed(self, node: Node) -> Node:
+        """The whole value as the same view of the same storage, for an op that reads strides."""
+        if not (getattr(node.target, "is_view", False) and self.sharding.is_anchored(node)):
+            return self.get(node, None)
+        args, kwargs = with_operands(node, [self._replayed(tensor_operands(node)[0])])
+        return self.build(node.target, *args, **kwargs)  # type: ignore[arg-type]
+
+    def _take(self, whole: Node, shard: Shard) -> Node:
+        build, fake = self.build, value(whole)
+        factors = [] if shard.is_plain else [shard.outer, shard.layout.length, shard.inner]
+        if factors:
+            whole = build.reshape(whole, [*fake.shape[: shard.dim], *factors, *fake.shape[shard.dim + 1 :]])
+        index = [None] * (shard.dim + bool(factors)) + [self._positions_of(shard.layout, fake.device)]
+        return build.reshape(build(aten._unsafe_index.Tensor, whole, index), shard.shape(fake.shape, self.group.rank))
+
+    def _positions_of(self, layout: Layout, device: torch.device) -> Node:
+        """This rank's positions, as arithmetic that Inductor fuses into their readers."""
+        if (layout, device) not in self._positions:
+            build = self.build
+            positions = count = build.iota(layout.size(self.group.rank), device)
+            stored: Any = 0
+            for owner, start, stop in layout.runs():
+                if owner == self.group.rank:
+                    run = build(aten.add.Tensor, count, start - stored)
+                    is_first = same(stored, 0)
+                    positions = run if is_first else build(aten.where.self, build(aten.lt.Scalar, count, stored), positions, run)
+                    stored = stored + stop - start
+            self._positions[layout, device] = positions
+        return self._positions[layout, device]
+
+
+def _assume_tokens(layout: Layout, rank: int) -> None:
+    """Tell the shape environment what it cannot derive from differences of quotients."""
+    size = layout.size(rank)
+    if not isinstance(formula(size), int) and internals.hint(size) > 1:
+        internals.check(size > 1)

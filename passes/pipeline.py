@@ -1,0 +1,72 @@
+"""The passes that run on the joint forward and backward graph, in order."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from torch.fx import Graph
+
+from cp_compile import torch_internals as internals
+from cp_compile.collectives import Group
+from cp_compile.passes.boundaries import Edge, sharded_outputs
+from cp_compile.passes.masks import lift_masks
+from cp_compile.passes.ordering import bucket_reductions, chain_collectives, share_digests
+from cp_compile.passes.partition import Fallback, partition
+from cp_compile.passes.propagate import SEEDS, Sharding
+from cp_compile.passes.randomness import index_random_numbers
+
+log = logging.getLogger("cp_compile.passes")
+
+
+def show(name: str, graph: Graph) -> None:
+    """For ``TORCH_LOGS=+cp_compile`` and tlparse."""
+
+    def text() -> str:
+        return graph.python_code("self", verbose=True).src
+
+    internals.log_graph(f"cp_compile_{name}", text)
+    if log.isEnabledFor(logging.DEBUG):
+        log.debug("after %s:\n%s", name, text())
+
+
+@dataclass
+class Pipeline:
+    """One run over one graph, and what it found."""
+
+    group: Group
+    sharding: Sharding | None = None
+    outputs: dict[int, tuple[Edge, bool]] = field(default_factory=dict)
+    fallbacks: list[Fallback] = field(default_factory=list)
+
+    def run(self, graph: Graph, until: str | None = None) -> None:
+        if not any(graph.find_nodes(op="call_function", target=op) for op in SEEDS):
+            return  # Inductor also hands over the bodies of higher-order ops
+        for name, step in self._steps():
+            step(graph)
+            show(name, graph)
+            if name == until:
+                break
+        graph.lint()
+
+    def _steps(self) -> list[tuple[str, Callable[[Graph], None]]]:
+        if self.group.size == 1:
+            return [("lift_masks", lift_masks), ("share_digests", share_digests)]
+        return [
+            ("lift_masks", lift_masks),
+            ("index_random_numbers", index_random_numbers),
+            ("propagate", self._propagate),
+            ("partition", self._partition),
+            ("share_digests", share_digests),
+            ("bucket_reductions", bucket_reductions),
+            ("chain_collectives", chain_collectives),
+        ]
+
+    def _propagate(self, graph: Graph) -> None:
+        self.sharding = Sharding(graph, self.group)
+        self.outputs = sharded_outputs(graph, self.sharding)
+
+    def _partition(self, graph: Graph) -> None:
+        assert self.sharding
+        self.fallbacks = partition(graph, self.sharding)

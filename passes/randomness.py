@@ -1,0 +1,41 @@
+"""Makes random tensors a function of global position, so that they can be sharded like any other."""
+
+from __future__ import annotations
+
+import torch
+from torch.fx import Graph, Node
+
+from cp_compile import noise
+from cp_compile import torch_internals as internals
+from cp_compile.passes.nodes import Builder, aten, value
+from cp_compile.passes.ordering import save
+
+
+def draw_seed(build: Builder, device: torch.device) -> Node:
+    """Every rank draws the same one, which also keeps their generators in step."""
+    return build(aten.randint.low, 0, 2**62, [], dtype=torch.int64, device=device)
+
+
+def index_random_numbers(graph: Graph) -> None:
+    """Covers dropout. Other random ops have no rule: each rank draws the whole tensor, and keeps its part."""
+    build = Builder(graph)
+    for node in graph.find_nodes(op="call_function", target=aten.rand.default):
+        fake = value(node)
+        if fake.ndim < 2:
+            continue
+        with build.before(node):
+            seed = draw_seed(build, fake.device)
+            save(seed)
+            *leading, column = (
+                build.reshape(build.iota(size, fake.device), [size] + [1] * (fake.ndim - 1 - dim))
+                for dim, size in enumerate(fake.shape)
+            )
+            row = leading[0]
+            for index, size in zip(leading[1:], fake.shape[1:]):
+                row = build(aten.add.Tensor, build(aten.mul.Tensor, row, size), index)
+            table = internals.select_decomp_table()
+            numbers = build.inline(noise.uniform, seed, [row, column], decomposition_table=table)
+            if fake.element_size() < 4:  # rounding must not reach 1
+                numbers = build(aten.clamp_max.default, numbers, 1 - torch.finfo(fake.dtype).eps / 2)
+            node.replace_all_uses_with(build.cast(numbers, fake.dtype))
+        graph.erase_node(node)

@@ -1,0 +1,233 @@
+"""The sharding rules of ops that keep each token where it is."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+from typing import Any
+
+import sympy
+import torch
+from torch.fx import Node
+
+from cp_compile import torch_internals as internals
+from cp_compile.layout import Shard, Size, formula
+from cp_compile.passes.factors import (
+    RULES,
+    SUM,
+    Axes,
+    Factors,
+    Labels,
+    Offer,
+    Partial,
+    Rule,
+    Split,
+    aligned,
+    factors,
+    results_of,
+    rule,
+)
+from cp_compile.passes.lifter import index_dims
+from cp_compile.passes.nodes import Builder, arguments, aten, packet, prims, same, tensor_operands, value
+
+RESHAPES = (aten.view, aten._unsafe_view, aten.reshape, aten.squeeze, aten.unsqueeze)
+
+
+def rule_for(node: Node) -> Rule | None:
+    op = node.target
+    if not isinstance(op, internals.OpOverload):
+        return None
+    if internals.schema(op).is_mutable or torch.Tag.nondeterministic_seeded in op.tags:
+        return None
+    return RULES.get(op) or RULES.get(packet(node)) or (_pointwise if torch.Tag.pointwise in op.tags else None)
+
+
+def _dims(x: Any) -> list[Any]:
+    return list(range(value(x).ndim))
+
+
+def _without(x: Any, dims: Iterable[int]) -> list[Any]:
+    """The dimensions of `x`, with `dims` whole."""
+    whole = {dim % max(value(x).ndim, 1) for dim in dims}
+    return [None if dim in whole else dim for dim in _dims(x)]
+
+
+@factors(
+    *(aten.expand, aten.copy, aten.alias, aten.detach, aten.clone, aten._to_copy, aten._conj),
+    *(aten.full, aten.empty, aten.empty_permuted, aten.floor_divide, aten.complex, aten.polar),
+    *(prims.convert_element_type, prims.device_put),
+)
+def _pointwise(node: Node, named: dict[str, Any]) -> Factors:
+    results = results_of(node)
+    labels = _dims(results[0])
+    return Factors([aligned(x, labels, results[0].shape) for x in tensor_operands(node)], [labels] * len(results))
+
+
+@factors(aten.permute)
+def _permute(node: Node, named: dict[str, Any]) -> Factors:
+    labels = _dims(node)
+    return Factors([labels], [[labels[dim] for dim in named["dims"]]])
+
+
+@factors(aten.view.dtype, aten.view_as_real, aten.view_as_complex)
+def _reinterpret(node: Node, named: dict[str, Any]) -> Factors:
+    old, new = value(named["self"]).shape, value(node).shape
+    labels = [dim if same(a, b) else None for dim, (a, b) in enumerate(zip(old, new))] + [None]
+    return Factors([labels[: len(old)]], [labels[: len(new)]])
+
+
+def _exact_quotient(a: Size, b: Size) -> Size | None:
+    """``a / b`` if it is whole at every length."""
+    ratio = sympy.sympify(formula(a)) / formula(b)
+    if not (ratio.is_integer or sympy.cancel(ratio).is_integer):
+        return None
+    return int(ratio) if ratio.is_number else a // b
+
+
+@rule(*RESHAPES)
+def _reshape(node: Node, offer: Offer, axes: Axes) -> Split | None:
+    """The sequence keeps its place in the flat order. It must land within one dimension."""
+    old, new = value(node.args[0]).shape, value(node).shape
+    known, other = (new, old) if offer.is_result else (old, new)
+    shard = offer.shard
+    if any(same(size, 0) for size in known):
+        return None
+    before = math.prod(known[: shard.dim]) * shard.outer
+    after = shard.inner * math.prod(known[shard.dim + 1 :])
+    for dim in range(len(other)):
+        outer = _exact_quotient(before, math.prod(other[:dim]))
+        inner = None if outer is None else _exact_quotient(after, math.prod(other[dim + 1 :]))
+        if inner is not None:
+            found = Shard(dim, shard.layout, outer, inner)
+            source, result = (found, shard) if offer.is_result else (shard, found)
+            shape = result.shape(new, axes.group.rank)
+            return Split([source], [result], lambda build, xs: build.reshape(xs[0], shape))  # noqa: B023
+    return None
+
+
+@factors(aten.mm, aten.bmm, aten.addmm, aten.baddbmm, aten.mv, aten.dot)
+def _product(node: Node, named: dict[str, Any]) -> Factors:
+    *bias, a, b = tensor_operands(node)
+    left, right = "bmk"[-value(a).ndim :], "bkn"[-value(b).ndim :] if value(b).ndim > 1 else "k"
+    result = left[:-1] + right[-1].replace("k", "")
+    operands = [*(aligned(x, result, value(node).shape) for x in bias), left, right]
+    return Factors(operands, [result], SUM, 0 if bias else None)
+
+
+def reduced_dims(node: Node) -> list[int]:
+    named, ndim = arguments(node), value(node.args[0]).ndim
+    dims = named.get("dim", named.get("dims"))
+    return [dim % max(ndim, 1) for dim in ([dims] if isinstance(dims, int) else dims or range(ndim))]
+
+
+_COMBINED = {aten.sum: "sum", aten.amax: "max", aten.amin: "min", aten.any: "max"}
+_COMBINED |= {aten.max.default: "max", aten.min.default: "min"}
+
+
+@factors(*_COMBINED, aten.prod, aten.var, aten.var_mean, aten.argmax, aten.argmin, aten.max.dim, aten.min.dim)
+def _reduction(node: Node, named: dict[str, Any]) -> Factors:
+    labels, dims, results = _dims(node.args[0]), reduced_dims(node), results_of(node)
+    kept = _without(node.args[0], dims)
+    if results[0].ndim < len(labels):
+        kept = [label for label in kept if label is not None]
+    op = _COMBINED.get(node.target) or _COMBINED.get(packet(node))
+    return Factors([labels], [kept] * len(results), Partial(op) if op else None)
+
+
+@rule(aten.mean)
+def _mean(node: Node, offer: Offer, axes: Axes) -> Split | None:
+    if offer.is_result or offer.shard.dim not in (dims := reduced_dims(node)):
+        return _reduction(node, offer, axes)
+    count, result = math.prod(value(node.args[0]).shape[dim] for dim in dims), value(node)
+
+    def emit(build: Builder, operands: list[Node]) -> Node:
+        wide = build.cast(operands[0], torch.promote_types(result.dtype, torch.float32))
+        total = build(aten.sum.dim_IntList, wide, dims, bool(arguments(node).get("keepdim")))
+        return build.cast(build(aten.div.Tensor, total, count), result.dtype)
+
+    return Split([offer.shard], [SUM], emit)
+
+
+@factors(
+    *(aten.cumsum, aten.cumprod, aten.cummax, aten.cummin, aten.logcumsumexp, aten.sort, aten.topk),
+    *(aten._softmax, aten._log_softmax, aten.gather, aten.scatter, aten.scatter_add, aten.scatter_reduce),
+    *(prims.rev, aten.flip),
+)
+def along_dim(node: Node, named: dict[str, Any]) -> Factors | None:
+    """Ops that mix entries along ``dim`` alone."""
+    tensors = [*map(value, tensor_operands(node)), *results_of(node)]
+    if any(x.ndim != tensors[-1].ndim for x in tensors):
+        return None
+    dims = named["dims"] if "dims" in named else [named["dim"]]
+    labels = _where_equal(_without(tensors[-1], dims), tensors)
+    return Factors([labels] * len(tensor_operands(node)), [labels] * len(results_of(node)))
+
+
+def _where_equal(labels: Labels, tensors: list[Any]) -> Labels:
+    shapes = [x.shape for x in tensors]
+    return [label if all(same(sizes[0], n) for n in sizes) else None for label, *sizes in zip(labels, *shapes)]
+
+
+@factors(aten.constant_pad_nd)
+def unpadded_dims(node: Node, named: dict[str, Any]) -> Factors:
+    labels = _without(node, [-1 - i // 2 for i, width in enumerate(named["pad"]) if width != 0])
+    return Factors([labels], [labels])
+
+
+@factors(aten.repeat)
+def _repeat(node: Node, named: dict[str, Any]) -> Factors:
+    labels = aligned(named["self"], _dims(node), value(node).shape)
+    return Factors([labels], [[dim if dim in labels else None for dim in _dims(node)]])
+
+
+@factors(aten.select, aten.unbind, aten.select_scatter)
+def unselected_dims(node: Node, named: dict[str, Any]) -> Factors:
+    labels = _without(named["self"], [named["dim"]])
+    rest = [label for label in labels if label is not None]
+    return Factors([labels, rest], [labels]) if "src" in named else Factors([labels], [rest] * len(results_of(node)))
+
+
+@factors(aten.embedding)
+def _embedding(node: Node, named: dict[str, Any]) -> Factors:
+    labels = _dims(node)
+    return Factors([[None, labels[-1]], labels[:-1]], [labels])
+
+
+def _indexing(named: dict[str, Any]) -> tuple[Labels, list[Labels], Labels, list[Size]] | None:
+    """For ``self[indices]``: the labels of self, of each index and of the result, and the result's shape."""
+    indices, sizes = [x for x in named["indices"] if x is not None], value(named["self"]).shape
+    if any(value(x).dtype in (torch.bool, torch.uint8) for x in indices):
+        return None
+    span, places = index_dims(named["indices"], len(sizes))
+    spanned = torch.broadcast_shapes(*(value(x).shape for x in indices))
+    shape = dict(zip(places, sizes)) | dict(zip(span, spanned))
+    labels = range(len(span) + len(sizes) - len(indices))
+    return places, [aligned(x, span, spanned) for x in indices], labels, [shape[dim] for dim in labels]
+
+
+@factors(aten.index, aten._unsafe_index, aten._unsafe_masked_index)
+def _index(node: Node, named: dict[str, Any]) -> Factors | None:
+    if not (found := _indexing(named)):
+        return None
+    table, indices, labels, shape = found
+    mask = [aligned(named["mask"], labels, shape)] if "mask" in named else []
+    return Factors([table, *mask, *indices], [labels])
+
+
+@factors(aten.index_put, aten._unsafe_index_put, aten._unsafe_masked_index_put_accumulate)
+def _index_put(node: Node, named: dict[str, Any]) -> Factors | None:
+    if not (found := _indexing(named)):
+        return None
+    table, indices, labels, shape = found
+    mask = [aligned(named["mask"], labels, shape)] if "mask" in named else []
+    operands = [table, *mask, *indices, aligned(named["values"], labels, shape)]
+    adds = named.get("accumulate", True) and value(node).dtype != torch.bool
+    return Factors(operands, [table], SUM if adds else None, addend=0)
+
+
+@factors(aten.searchsorted.Tensor, aten.bucketize.Tensor)
+def _search(node: Node, named: dict[str, Any]) -> Factors | None:
+    table = named.get("boundaries", named.get("sorted_sequence"))
+    if value(table).ndim != 1 or table is named["self"]:
+        return None
+    return Factors([_dims(node) if x is named["self"] else [None] for x in tensor_operands(node)], [_dims(node)])

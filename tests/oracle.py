@@ -1,0 +1,114 @@
+"""Runs a program eagerly on one device and compiled on the ranks, and compares everything."""
+
+import contextlib
+from dataclasses import dataclass, field
+from unittest import mock
+
+import torch
+import torch.distributed as dist
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+import cp_compile
+from cp_compile.attention import engine
+from cp_compile.passes.pipeline import Pipeline
+from ranks import group
+
+
+@dataclass
+class Record:
+    """What one rank did."""
+
+    attention: list = field(default_factory=list)  # the plan of each forward call
+    graphs: list = field(default_factory=list)  # each partitioned joint graph
+    bytes_sent: int = 0
+
+    def shapes(self):
+        values = tree_leaves([node.meta.get("val") for node in self.graphs[-1].nodes])
+        return [tuple(map(int, x.shape)) for x in values if isinstance(x, torch.Tensor)]
+
+    def assert_no_square(self, length):
+        """No tensor has two dimensions as long as a shard. Other sizes must be shorter than one."""
+        shard = length // group().size() - 1
+        squares = {shape for shape in self.shapes() if sum(size >= shard for size in shape) > 1}
+        assert not squares, squares
+
+
+@contextlib.contextmanager
+def recording():
+    record, forward, run, exchange = Record(), engine.Attention.forward, Pipeline.run, dist.all_to_all_single
+
+    def note_attention(self):
+        record.attention.append(self.plan)
+        return forward(self)
+
+    def note_graph(self, graph, *args):
+        run(self, graph, *args)
+        record.graphs.append(graph)
+
+    def note_exchange(incoming, outgoing, expected, sent, process_group, **kwargs):
+        record.bytes_sent += sum(sent) - sent[process_group.rank()]
+        return exchange(incoming, outgoing, expected, sent, process_group, **kwargs)
+
+    with (
+        mock.patch.object(engine.Attention, "forward", note_attention),
+        mock.patch.object(Pipeline, "run", note_graph),
+        mock.patch.object(dist, "all_to_all_single", note_exchange),
+    ):
+        yield record
+
+
+def cp(program, fullgraph=True, dynamic=None, **options):
+    """Strict, and by default without Inductor, whose C++ builds would make the suite too slow."""
+    options = {"strict": True, "compiler": "eager"} | options
+    return torch.compile(program, backend="cp", fullgraph=fullgraph, dynamic=dynamic, options=options)
+
+
+def results(program, args, kwargs=None, parameters=()):
+    """The outputs, and the gradients of inputs and parameters under a random upstream gradient."""
+    args, kwargs = tree_map_only(
+        torch.Tensor, lambda x: x.detach().clone().requires_grad_(x.requires_grad), (args, kwargs or {})
+    )
+    outputs = [x for x in tree_leaves(program(*args, **kwargs)) if isinstance(x, torch.Tensor)]
+    found = {f"output {i}": cp_compile.full(x).detach() for i, x in enumerate(outputs)}
+    leaves = {f"input {i}": x for i, x in enumerate(tree_leaves((args, kwargs))) if isinstance(x, torch.Tensor)}
+    leaves = {name: x for name, x in (leaves | dict(parameters)).items() if x.requires_grad}
+    if outputs := [x for x in outputs if x.requires_grad]:
+        generator = torch.Generator().manual_seed(1)
+        upstream = [torch.randn(x.shape, generator=generator).to(x.dtype) for x in outputs]
+        grads = torch.autograd.grad(outputs, list(leaves.values()), upstream, materialize_grads=True)
+        found |= {f"gradient of {name}": grad for name, grad in zip(leaves, grads)}
+    return found
+
+
+def relative_error(actual, expected, floor=0.0):
+    return float((actual.double() - expected.double()).norm() / max(expected.double().norm(), floor, 1e-30))
+
+
+def assert_close(actual, expected, tolerance=1e-5):
+    assert actual.keys() == expected.keys()
+    # A gradient that is zero in exact arithmetic, such as a key bias's, is noise on the scale of the others.
+    gradients = [float(x.double().norm()) for name, x in expected.items() if name.startswith("gradient")]
+    for name, x in expected.items():
+        assert type(actual[name]) is torch.Tensor and (actual[name].shape, actual[name].dtype) == (x.shape, x.dtype), name
+        is_noise = name.startswith("gradient") and x.double().norm() < 1e-6 * max(gradients)
+        error = relative_error(actual[name], x, max(gradients) if is_noise else 0.0)
+        assert error <= tolerance, f"{name} is off by {error:.2g}"
+
+
+def check(program, *args, kwargs=None, reference=None, tolerance=1e-5, sharded=True, **options):
+    """Asserts that the compiled program matches the eager one and, if `sharded`, that attention was sharded."""
+    parameters = dict(program.named_parameters()) if isinstance(program, torch.nn.Module) else {}
+    expected = results(reference or program, args, kwargs, parameters)
+    with recording() as record:
+        actual = results(cp(program, **options), args, kwargs, parameters)
+    assert_close(actual, expected, tolerance)
+    if sharded:
+        assert record.attention, "no attention was captured"
+        assert all(plan.call.group.size == group().size() for plan in record.attention), "attention ran whole"
+    return record
+
+
+def qkv(length, batch=2, heads=4, kv_heads=None, width=8, v_width=None, kv_length=None, dtype=torch.float32):
+    kv = batch, kv_heads or heads, kv_length or length
+    shapes = (batch, heads, length, width), (*kv, width), (*kv, v_width or width)
+    return [torch.randn(shape).to(dtype).requires_grad_() for shape in shapes]

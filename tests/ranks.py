@@ -1,0 +1,82 @@
+"""A pool of real processes that talk over loopback. Tests run functions on its first few ranks."""
+
+import multiprocessing
+import os
+import tempfile
+import time
+import traceback
+from datetime import timedelta
+from multiprocessing.connection import wait
+
+import torch
+import torch.distributed as dist
+
+import cp_compile
+
+_groups = {}
+
+
+def group():
+    """The process group of the ranks that run the current function."""
+    return _groups["current"]
+
+
+def _serve(rank, size, address, pipe):
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    torch.set_num_threads(1)
+    torch._inductor.config.compile_threads = 1
+    timeout = timedelta(seconds=300)
+    dist.init_process_group("gloo", f"file://{address}", timeout, size, rank)
+    _groups.update({n: dist.new_group(list(range(n)), timeout) for n in range(1, size + 1)})
+    while task := pipe.recv():
+        ranks, function, args, kwargs = task
+        _groups["current"] = _groups[ranks]
+        torch.compiler.reset()
+        torch.manual_seed(0)
+        cp_compile.errors._said.clear()
+        try:
+            with cp_compile.config.patch(mesh=group()):
+                pipe.send((True, function(*args, **kwargs)))
+        except BaseException:
+            pipe.send((False, traceback.format_exc()))
+
+
+class Pool:
+    def __init__(self, size):
+        self.size, self.workers = size, []
+
+    def _start(self):
+        context = multiprocessing.get_context("forkserver")
+        context.set_forkserver_preload(["cp_compile.backend", "transformers.models.llama.modeling_llama"])
+        self.folder = tempfile.TemporaryDirectory()
+        for rank in range(self.size):
+            ours, theirs = context.Pipe()
+            process = context.Process(target=_serve, args=(rank, self.size, f"{self.folder.name}/store", theirs))
+            process.start()
+            self.workers.append((process, ours))
+
+    def run(self, ranks, function, *args, timeout=400, **kwargs):
+        """Each rank's result. After a failure the others may be stuck, so the pool starts afresh."""
+        if not self.workers:
+            self._start()
+        pipes, results = [pipe for _, pipe in self.workers[:ranks]], {}
+        deadline = time.monotonic() + timeout
+        try:
+            for pipe in pipes:
+                pipe.send((ranks, function, args, kwargs))
+            while pending := [pipe for pipe in pipes if pipe not in results]:
+                ready = wait(pending, deadline - time.monotonic())
+                assert ready, f"ranks {[pipes.index(pipe) for pipe in pending]} did not finish in {timeout} s"
+                for pipe in ready:
+                    passed, results[pipe] = pipe.recv()
+                    assert passed, f"rank {pipes.index(pipe)} of {ranks}:\n{results[pipe]}"
+        except BaseException:
+            self.close()
+            raise
+        return [results[pipe] for pipe in pipes]
+
+    def close(self):
+        for process, _ in self.workers:
+            process.kill()
+            process.join()
+        self.workers = []
