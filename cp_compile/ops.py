@@ -10,10 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cp_compile import collectives
+from cp_compile import collectives, noise
 from cp_compile.collectives import Group
 from cp_compile.layout import Layout, Shard, Size, dim_order
-from cp_compile.torch_internals import OpOverload
+from cp_compile.torch_internals import OpOverload, lower_to_random
 
 _library = torch.library.Library("cp_compile", "DEF")
 
@@ -58,6 +58,13 @@ all_reduce = define(
     _all_reduce,
     lambda tensors, *_: [*(x.new_empty(x.shape) for x in tensors), new_token()],
 )
+#: Float32 in [0, 1) for each index. Under Inductor it is Inductor's own generator, and fuses like it.
+uniform = define(
+    "uniform(Tensor seed, Tensor index) -> Tensor",
+    lambda seed, index: noise.uniform(seed, [index >> 32, index]).contiguous(),
+    lambda seed, index: index.new_empty(index.shape, dtype=torch.float32),
+)
+lower_to_random(uniform)
 #: A token that is not ready before `x` is.
 token_after = define("token_after(Tensor x) -> Tensor", new_token, new_token)
 

@@ -215,7 +215,7 @@ def _permute(lifter: Lifter, node: Node, index: Index, named: dict[str, Any]) ->
     return lifter.at(named["self"], [index[dims.index(dim)] for dim in range(len(dims))])
 
 
-@_formula_of(aten.view, aten._unsafe_view, aten.reshape, aten.squeeze, aten.unsqueeze)
+@_formula_of(aten.view, aten._unsafe_view, aten.squeeze, aten.unsqueeze)
 def _reshape(lifter: Lifter, node: Node, index: Index, named: dict[str, Any]) -> Expr:
     """Dimensions merge and split in the smallest groups possible, so that the others keep their index."""
     shape = value(named["self"]).shape

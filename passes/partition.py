@@ -57,6 +57,17 @@ def partition(graph: Graph, sharding: Sharding) -> list[Fallback]:
     return list(dict.fromkeys(fallback for node, fallback in rewrite.fallbacks if node in alive))
 
 
+def local_node(build: Builder, node: Node, split: Split, operands: list[Node], rank: int) -> Node:
+    if split.emit:
+        return split.emit(build, operands)
+    args, kwargs = with_operands(node, operands)
+    names, result = list(arguments(node)), split.results[0]
+    if "size" in names and isinstance(result, Shard):
+        args = list(args)
+        args[names.index("size")] = result.shape(results_of(node)[0].shape, rank)
+    return build(node.target, *args, **kwargs)  # type: ignore[arg-type]
+
+
 class _Rewrite:
     def __init__(self, graph: Graph, sharding: Sharding) -> None:
         self.graph, self.sharding, self.build = graph, sharding, Builder(graph)
@@ -85,7 +96,8 @@ class _Rewrite:
             local = self.get(operands[0], split.operands[0])
             node.replace_all_uses_with(self.build.ordered_like(local, value(node)))
         elif split:
-            self._define(node, self._emit(node, split, list(map(self.get, operands, split.operands))))
+            local_operands = list(map(self.get, operands, split.operands))
+            self._define(node, local_node(self.build, node, split, local_operands, self.group.rank))
             if node not in self.sharding.anchored and all(isinstance(x, Shard) for x in split.results):
                 node.args, node.kwargs = with_operands(node, [self.get(x, None) for x in operands])
         elif operands:
@@ -101,16 +113,6 @@ class _Rewrite:
             assert list(map(internals.hint, expected)) == list(map(internals.hint, value(local).shape)), node.format_node()
             if isinstance(placement, Partial):
                 self.get(node, None)  # at once, so that it can share a message with its neighbours
-
-    def _emit(self, node: Node, split: Split, operands: list[Node]) -> Node:
-        if split.emit:
-            return split.emit(self.build, operands)
-        args, kwargs = with_operands(node, operands)
-        names, result = list(arguments(node)), split.results[0]
-        if "size" in names and isinstance(result, Shard):
-            args = list(args)
-            args[names.index("size")] = result.shape(results_of(node)[0].shape, self.group.rank)
-        return self.build(node.target, *args, **kwargs)  # type: ignore[arg-type]
 
     def _note_fallback(self, node: Node, operands: list[Node]) -> None:
         for operand in operands if node.target not in _EDGE else ():

@@ -5,8 +5,7 @@ from __future__ import annotations
 import torch
 from torch.fx import Graph, Node
 
-from cp_compile import noise
-from cp_compile import torch_internals as internals
+from cp_compile import ops
 from cp_compile.passes.nodes import Builder, aten, value
 from cp_compile.passes.ordering import save
 
@@ -26,15 +25,14 @@ def index_random_numbers(graph: Graph) -> None:
         with build.before(node):
             seed = draw_seed(build, fake.device)
             save(seed)
-            *leading, column = (
+            counters = [
                 build.reshape(build.iota(size, fake.device), [size] + [1] * (fake.ndim - 1 - dim))
                 for dim, size in enumerate(fake.shape)
-            )
-            row = leading[0]
-            for index, size in zip(leading[1:], fake.shape[1:]):
-                row = build(aten.add.Tensor, build(aten.mul.Tensor, row, size), index)
-            table = internals.select_decomp_table()
-            numbers = build.inline(noise.uniform, seed, [row, column], decomposition_table=table)
+            ]
+            flat = counters[0]
+            for counter, size in zip(counters[1:], fake.shape[1:]):
+                flat = build(aten.add.Tensor, build(aten.mul.Tensor, flat, size), counter)
+            numbers = build(ops.uniform, seed, flat)
             if fake.element_size() < 4:  # rounding must not reach 1
                 numbers = build(aten.clamp_max.default, numbers, 1 - torch.finfo(fake.dtype).eps / 2)
             node.replace_all_uses_with(build.cast(numbers, fake.dtype))

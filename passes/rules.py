@@ -10,6 +10,7 @@ import sympy
 import torch
 from torch.fx import Node
 
+from cp_compile import ops
 from cp_compile import torch_internals as internals
 from cp_compile.layout import Shard, Size, formula
 from cp_compile.passes.factors import (
@@ -30,7 +31,7 @@ from cp_compile.passes.factors import (
 from cp_compile.passes.lifter import index_dims
 from cp_compile.passes.nodes import Builder, arguments, aten, packet, prims, same, tensor_operands, value
 
-RESHAPES = (aten.view, aten._unsafe_view, aten.reshape, aten.squeeze, aten.unsqueeze)
+RESHAPES = (aten.view, aten._unsafe_view, aten.squeeze, aten.unsqueeze)
 
 
 def rule_for(node: Node) -> Rule | None:
@@ -55,7 +56,7 @@ def _without(x: Any, dims: Iterable[int]) -> list[Any]:
 @factors(
     *(aten.expand, aten.copy, aten.alias, aten.detach, aten.clone, aten._to_copy, aten._conj),
     *(aten.full, aten.empty, aten.empty_permuted, aten.floor_divide, aten.complex, aten.polar),
-    *(prims.convert_element_type, prims.device_put),
+    *(prims.convert_element_type, prims.device_put, ops.uniform),
 )
 def _pointwise(node: Node, named: dict[str, Any]) -> Factors:
     results = results_of(node)

@@ -14,6 +14,7 @@ import torch.distributed as dist
 import cp_compile
 
 _groups = {}
+_PRELOADED = ["cp_compile.backend", "transformers.models.llama.modeling_llama", "torch._dynamo.trace_rules"]
 
 
 def group():
@@ -47,7 +48,7 @@ class Pool:
 
     def _start(self):
         context = multiprocessing.get_context("forkserver")
-        context.set_forkserver_preload(["cp_compile.backend", "transformers.models.llama.modeling_llama"])
+        context.set_forkserver_preload(_PRELOADED)
         self.folder = tempfile.TemporaryDirectory()
         for rank in range(self.size):
             ours, theirs = context.Pipe()
