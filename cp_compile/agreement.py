@@ -45,7 +45,11 @@ def _outline(fact: Any) -> Any:
 
 
 def random_state(device: torch.device) -> int:
-    state = torch.get_rng_state() if device.type == "cpu" else torch.get_device_module(device).get_rng_state(device)
+    state = (
+        torch.get_rng_state()
+        if device.type == "cpu"
+        else torch.get_device_module(device).get_rng_state(device)
+    )
     return fingerprint(state.numpy().tobytes().hex())
 
 
@@ -55,7 +59,9 @@ class Agreement:
     A GPU's checksums are read back behind an event, when the first collective is about to be queued.
     """
 
-    def __init__(self, group: Group, device: torch.device, facts: Facts, unchanged: Facts | None = None, hint: int = 0) -> None:
+    def __init__(
+        self, group: Group, device: torch.device, facts: Facts, unchanged: Facts | None = None, hint: int = 0
+    ) -> None:
         """`unchanged` were equal at an earlier check. They are read again if anything differs, even `hint`."""
         self.group, self.device, self._facts = group, device, {**(unchanged or {}), **facts}
         self._random = random_state(device)
@@ -67,7 +73,9 @@ class Agreement:
         data = checksum(checksums(tensors, device)) if tensors else header.new_zeros(())
         headers = torch.stack(collectives.all_gather(group, torch.cat([header, data[None]]))())
         self._headers = headers.to("cpu", non_blocking=True)
-        self._arrived = None if device.type == "cpu" else torch.accelerator.current_stream(device).record_event()
+        self._arrived = (
+            None if device.type == "cpu" else torch.accelerator.current_stream(device).record_event()
+        )
         group.require(self._verify)
         if self._arrived is None:
             group.settle()
@@ -79,7 +87,9 @@ class Agreement:
         facts, self._facts = self._facts, {}
         if len(set(outlines)) == len(set(data)) == 1:
             return
-        mine = {key: (_outline(x), int(checksum(x)) if isinstance(x, Tensor) else 0) for key, x in facts.items()}
+        mine = {
+            key: (_outline(x), int(checksum(x)) if isinstance(x, Tensor) else 0) for key, x in facts.items()
+        }
         everyone: list[Any] = [None] * self.group.size
         dist.all_gather_object(everyone, mine, self.group.process_group)
         if problem := _first_difference(everyone):
@@ -122,7 +132,7 @@ def meet_for_gather(group: Group, identity: str, timeout: float) -> None:
         if store.add(key, 1) == group.size:
             store.set(f"{key}/all", "")
         store.wait([f"{key}/all"], timedelta(seconds=timeout))
-    except dist.DistStoreError:
+    except RuntimeError:  # stores differ in what they raise at a timeout
         if store.add(key, -1) < group.size - 1 and not store.check([f"{key}/all"]):
             raise RankMismatchError(
                 f"cp_compile: rank {group.rank} used a sharded output as a whole tensor, and after {timeout:g} s not all "

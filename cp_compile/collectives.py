@@ -47,9 +47,7 @@ class Group:
         return resolve_process_group(self.name)
 
 
-def exchange(
-    group: Group, parts: Sequence[Tensor], shapes: Sequence[Sequence[int]]
-) -> Callable[[], Tensor]:
+def exchange(group: Group, parts: Sequence[Tensor], shapes: Sequence[Sequence[int]]) -> Callable[[], Tensor]:
     """Start sending ``parts[r]`` to each rank r and receiving a tensor of ``shapes[r]`` from it.
 
     Returns a function that waits, and gives what arrived as one flat tensor, in rank order.
@@ -136,12 +134,16 @@ def reshard(group: Group, local: Tensor, source: Shard, target: Shard) -> Tensor
     return result
 
 
+def reduced_dtype(dtype: torch.dtype) -> torch.dtype:
+    """Half precision is summed in float32, so that the error does not grow with the ranks."""
+    return torch.promote_types(dtype, torch.float32 if dtype.is_floating_point else torch.int64)
+
+
 def all_reduce(group: Group, tensors: Sequence[Tensor], op: str) -> list[Tensor]:
-    """Reduce tensors of one dtype in one message. Half precision is summed in float32."""
+    """Reduce tensors of one dtype in one message."""
     dtype = tensors[0].dtype
-    wide = torch.promote_types(dtype, torch.float32 if dtype.is_floating_point else torch.int64)
     shapes = [x.shape for x in tensors]
-    flat = tensors[0].new_empty(sum(x.numel() for x in tensors), dtype=wide)
+    flat = tensors[0].new_empty(sum(x.numel() for x in tensors), dtype=reduced_dtype(dtype))
     slots = unpack(flat, shapes)
     for slot, x in zip(slots, tensors):
         slot.copy_(x)

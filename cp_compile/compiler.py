@@ -49,7 +49,10 @@ def with_inductor(
     return internals.compile_fx(module, inputs, config_patches=options | ours)  # type: ignore[return-value]
 
 
-def _with_aot_autograd(module: GraphModule, inputs: Sequence[Any], run: JointPass) -> Callable[..., Any]:
+@internals.enable_python_dispatcher()
+def without_inductor(module: GraphModule, inputs: Sequence[Any], run: JointPass) -> Callable[..., Any]:
+    """The same graphs that Inductor would get, run op by op."""
+
     def prepared(joint: GraphModule) -> GraphModule:
         run(joint.graph)
         joint.recompile()
@@ -64,12 +67,6 @@ def _with_aot_autograd(module: GraphModule, inputs: Sequence[Any], run: JointPas
         decompositions=internals.select_decomp_table(),
         keep_inference_input_mutations=True,
     )(module, inputs)
-
-
-def without_inductor(module: GraphModule, inputs: Sequence[Any], run: JointPass) -> Callable[..., Any]:
-    """The same graphs that Inductor would get, run op by op."""
-    with internals.enable_python_dispatcher():
-        return _with_aot_autograd(module, inputs, run)
 
 
 class _Seen(BaseException):

@@ -35,8 +35,13 @@ def _gather(x: Tensor, shard: list[int], group: str, token: Tensor | None) -> li
     return [collectives.gather(Group.named(group), x, Shard.decode(shard)), new_token()]
 
 
-def _reshard(x: Tensor, source: list[int], target: list[int], rank: int, group: str, token: Any) -> list[Tensor]:
-    return [collectives.reshard(Group.named(group), x, Shard.decode(source), Shard.decode(target)), new_token()]
+def _reshard(
+    x: Tensor, source: list[int], target: list[int], rank: int, group: str, token: Any
+) -> list[Tensor]:
+    return [
+        collectives.reshard(Group.named(group), x, Shard.decode(source), Shard.decode(target)),
+        new_token(),
+    ]
 
 
 def _all_reduce(tensors: list[Tensor], op: str, group: str, token: Tensor | None) -> list[Tensor]:
@@ -94,7 +99,9 @@ _MARKER = "(Tensor x, int dim, int outer, int inner, SymInt length, int ranks, i
 to_local = define(f"to_local{_MARKER}", _never_runs, _fake_marker(lambda rank: rank))
 from_local = define(f"from_local{_MARKER}", _never_runs, _fake_marker(lambda rank: None))
 #: Says that `dim` is a sequence, for attention that has to stay as the program wrote it.
-sequence_axis = define("sequence_axis(Tensor x, int dim) -> Tensor", _never_runs, lambda x, dim: torch.empty_like(x))
+sequence_axis = define(
+    "sequence_axis(Tensor x, int dim) -> Tensor", _never_runs, lambda x, dim: torch.empty_like(x)
+)
 #: Names a graph's output during the trace that finds which outputs are sharded.
 probe = define("probe(Tensor x, int number) -> Tensor", _never_runs, lambda x, number: torch.empty_like(x))
 

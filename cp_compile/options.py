@@ -15,6 +15,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
+from cp_compile import regions
 from cp_compile.attention.spec import Machine
 
 Parser = Callable[[Any], Any]
@@ -46,13 +47,15 @@ def _positive(kind: type) -> Parser:
     return parse
 
 
-def _mesh(value: Any) -> dist.ProcessGroup:
+def _mesh(value: Any) -> dist.ProcessGroup | DeviceMesh:
     if isinstance(value, DeviceMesh) and value.ndim == 2:
-        return value  # type: ignore[return-value]
+        return value
     if isinstance(value, DeviceMesh) and value.ndim == 1:
         return value.get_group()
     if not isinstance(value, dist.ProcessGroup):
-        raise ValueError('a process group that this rank is in, or a DeviceMesh of one dimension, such as mesh["cp"]')
+        raise ValueError(
+            'a process group that this rank is in, a 1-D DeviceMesh such as mesh["cp"], or a 2-D one of nodes by ranks'
+        )
     return value
 
 
@@ -170,5 +173,5 @@ def ambient() -> dict[str, Any]:
 
 
 def resolve(options: Mapping[str, Any]) -> Settings:
-    """The settings in force under parsed `options`."""
-    return Settings(**ambient() | dict(options))
+    """The settings in force under parsed `options`, where the caller stands."""
+    return Settings(**ambient() | dict(options) | dict(regions.enclosing.get()))

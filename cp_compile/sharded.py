@@ -115,7 +115,9 @@ class ShardedTensor(Tensor):
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs, first = kwargs or {}, args[0] if args else None
         if isinstance(first, cls):
-            if op in (aten.detach.default, aten.alias.default) or (op is aten.view.default and _is_same_shape(*args)):
+            if op in (aten.detach.default, aten.alias.default) or (
+                op is aten.view.default and _is_same_shape(*args)
+            ):
                 return cls(first._contents, first.shape, first.stride())
             if op is aten.add.Tensor and internals.in_backward() and _are_alike(*args):  # gradients meet
                 total = first._contents.data + args[1]._contents.data * kwargs.get("alpha", 1)
@@ -150,7 +152,9 @@ class ShardedTensor(Tensor):
     @staticmethod
     def __tensor_unflatten__(tensors: Any, metadata: Any, shape: Any, strides: Any) -> ShardedTensor:
         edge, group, is_whole = metadata
-        return ShardedTensor(Contents(tensors["_stored"], edge, group, "traced", _PATIENCE, is_whole), shape, strides)
+        return ShardedTensor(
+            Contents(tensors["_stored"], edge, group, "traced", _PATIENCE, is_whole), shape, strides
+        )
 
     def _stable_hash_for_caching(self) -> str:
         return repr((self.__tensor_flatten__(), self.shape, self.stride(), self.dtype, self.requires_grad))
@@ -228,9 +232,15 @@ class _Stored(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: ShardedTensor) -> Tensor:
         contents = x._contents
-        ctx.like = Contents(torch.empty(0), contents.edge, contents.group, contents.identity, contents.timeout)
+        ctx.like = Contents(
+            torch.empty(0), contents.edge, contents.group, contents.identity, contents.timeout
+        )
         ctx.shape = x.shape
-        return x._shard().take(contents.data, contents.group.rank) if contents.is_whole else contents.data.detach()
+        return (
+            x._shard().take(contents.data, contents.group.rank)
+            if contents.is_whole
+            else contents.data.detach()
+        )
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Tensor:  # type: ignore[override]
@@ -239,11 +249,15 @@ class _Stored(torch.autograd.Function):
 
 def check_gradients(group: Group, grads: list[Tensor]) -> None:
     """Each rank uses its own part of an upstream gradient, so all must hold the same one."""
-    facts = {("step", ""): "a backward pass"} | {("gradient", f"of output {i}"): x for i, x in enumerate(grads)}
+    facts = {("step", ""): "a backward pass"} | {
+        ("gradient", f"of output {i}"): x for i, x in enumerate(grads)
+    }
     Agreement(group, grads[0].device, facts)
 
 
-def from_local(local: Tensor, edge: Edge, length: int, group: Group, identity: str, timeout: float) -> ShardedTensor:
+def from_local(
+    local: Tensor, edge: Edge, length: int, group: Group, identity: str, timeout: float
+) -> ShardedTensor:
     return _FromLocal.apply(local, Contents(local, edge, group, identity, timeout), length)
 
 
@@ -275,7 +289,9 @@ def shard(x: Tensor, dim: int, mesh: Any = None) -> ShardedTensor:
     x, settings = full(x), options.resolve(options.parse({"mesh": mesh}))
     group, identity = find_group(settings.mesh, x.device)[0], ""
     if group.size > 1:
-        agreement = Agreement(group, x.device, {("step", ""): f"shard(x, {dim % x.ndim})", ("input", "of shard"): x})
+        agreement = Agreement(
+            group, x.device, {("step", ""): f"shard(x, {dim % x.ndim})", ("input", "of shard"): x}
+        )
         agreement.finish()
         identity = str(agreement.number)
     return _Shard.apply(x, Contents(x, Edge(dim % x.ndim), group, identity, settings.gather_timeout))

@@ -65,9 +65,13 @@ def storage_id(x: Tensor) -> int:
     return x.untyped_storage()._cdata
 
 
+def is_wrapper(x: Tensor) -> bool:
+    return hasattr(x, "__tensor_flatten__")
+
+
 def is_foreign_subclass(x: Tensor) -> bool:
     """Whether `x` is a wrapper such as DTensor, whose ops mean something else once unwrapped."""
-    return hasattr(x, "__tensor_flatten__") and not type(x).__module__.startswith("cp_compile")
+    return is_wrapper(x) and not type(x).__module__.startswith("cp_compile")
 
 
 def is_torch_function(target: Any) -> bool:
@@ -116,6 +120,35 @@ def recompile_unless(holds: Callable[[], bool], description: str) -> None:
         context.guards_context.dynamo_guards.add(GlobalStateSource().make_guard(install))
 
 
+def is_dynamo_watching() -> bool:
+    """Whether a function called now would be compiled, because a caller is."""
+    return bool(torch._C._dynamo.eval_frame.get_eval_frame_callback())
+
+
+def uncompiled(model: Any) -> Any:
+    return getattr(model, "_orig_mod", model)
+
+
+def unlimited_recompiles() -> Any:
+    return torch._dynamo.config.patch(recompile_limit=2**30, accumulated_recompile_limit=2**30)
+
+
+def saved_for_backward(joint: torch.fx.Graph) -> list[torch.fx.Node]:
+    """The values that AOTAutograd's partitioner keeps from the forward pass. Inputs do not count."""
+    descriptions = joint.output_node().meta["desc"]
+    count = sum(x is not None and not x.is_grad() for x in descriptions)
+    if count == len(descriptions):
+        return []
+    forward, _ = min_cut_rematerialization_partition(joint.owning_module, (), num_fwd_outputs=count)
+    return [node for node in forward.graph.output_node().args[0][count:] if not is_input_view(node)]
+
+
+def is_input_view(node: Any) -> bool:
+    return node.op == "placeholder" or (
+        getattr(node.target, "is_view", False) and is_input_view(node.args[0])
+    )
+
+
 def is_last_compile() -> bool:
     """Whether Dynamo will give up on this frame the next time that its guards fail."""
     compile_id = CompileContext.current_compile_id()
@@ -157,7 +190,9 @@ def flash_forward(
     q: Tensor, k: Tensor, v: Tensor, causal: bool, mask: Tensor | None, scale: float
 ) -> tuple[Tensor, Tensor]:
     if q.is_cpu:
-        return aten._scaled_dot_product_flash_attention_for_cpu(q, k, v, 0.0, causal, attn_mask=mask, scale=scale)
+        return aten._scaled_dot_product_flash_attention_for_cpu(
+            q, k, v, 0.0, causal, attn_mask=mask, scale=scale
+        )
     return aten._scaled_dot_product_flash_attention(q, k, v, 0.0, causal, scale=scale)[:2]
 
 

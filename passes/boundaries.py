@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 import collections
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.fx import Graph, Node
+from torch.fx import Graph, GraphModule, Node
 
 from cp_compile import ops
 from cp_compile import torch_internals as internals
 from cp_compile.collectives import Group
 from cp_compile.layout import Shard, Size, formula
+from cp_compile.passes.factors import Split
 from cp_compile.passes.nodes import Builder, is_tensor, value
 from cp_compile.passes.propagate import Sharding
 
@@ -60,8 +61,9 @@ def take_shard(graph: Graph, placeholder: Node, edge: Edge, group: Group) -> Non
 
 
 @contextmanager
-def probed_outputs(graph: Graph) -> Iterator[None]:
+def probed_outputs(module: GraphModule) -> Iterator[None]:
     """Number the outputs that may leave as shards: those that share storage with nothing outside."""
+    graph = module.graph
     outputs, output = outputs_of(graph), graph.output_node()
     visible = filter(is_tensor, [*graph.find_nodes(op="placeholder"), *outputs])
     users = collections.Counter(map(_storage, visible))
@@ -72,22 +74,32 @@ def probed_outputs(graph: Graph) -> Iterator[None]:
                 if users[_storage(node)] == 1 and value(node).layout == torch.strided:
                     probes[number] = graph.call_function(ops.probe, (node, number))
     output.args = (tuple(probes),)
+    module.recompile()
     yield
     output.args = (tuple(outputs),)
     for probe in set(probes) - set(outputs):
         graph.erase_node(probe)
 
 
-def sharded_outputs(joint: Graph, sharding: Sharding) -> dict[int, tuple[Edge, bool]]:
-    """The probed outputs that lie along a long sequence, and whether each is anchored."""
+def keep_outputs_sharded(
+    joint: Graph, sharding: Sharding, allowed: Callable[[int, bool], bool]
+) -> dict[int, Edge]:
+    """Choose the probed outputs that leave as shards. `allowed` gets a number, and whether it is anchored."""
     found = {}
     for probe in joint.find_nodes(op="call_function", target=ops.probe):
         node, number = probe.args
         shard = sharding.placement(node)
-        if isinstance(shard, Shard) and value(node).is_floating_point() and sharding.axes.is_long(shard.layout.length):
-            factors = formula(shard.outer), formula(shard.inner)
-            if all(isinstance(factor, int) for factor in factors):
-                found[number] = Edge(shard.dim, *factors), sharding.is_anchored(node)
+        if not (
+            isinstance(shard, Shard)
+            and value(node).is_floating_point()
+            and sharding.axes.is_long(shard.layout.length)
+        ):
+            continue
+        factors = formula(shard.outer), formula(shard.inner)
+        if all(isinstance(factor, int) for factor in factors) and allowed(number, sharding.is_anchored(node)):
+            found[number] = Edge(shard.dim, *factors)
+            leaving = ops.edge_shard(*found[number], shard.layout.length, sharding.axes.group.size)
+            sharding.splits[probe] = Split([leaving], [None])
     return found
 
 
@@ -98,6 +110,8 @@ def return_shards(graph: Graph, edges: Mapping[int, Edge], group: Group) -> None
         for number, edge in edges.items():
             length = build.sizes(edge.length(value(outputs[number])))
             with graph.inserting_before(graph.output_node()):
-                outputs[number] = graph.call_function(ops.to_local, (outputs[number], *edge, length, group.size, group.rank))
+                outputs[number] = graph.call_function(
+                    ops.to_local, (outputs[number], *edge, length, group.size, group.rank)
+                )
             outputs.append(length)
     graph.output_node().args = (tuple(outputs),)

@@ -7,11 +7,11 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 from cp_compile.collectives import Group
 from cp_compile.layout import MIN_TOKENS_PER_RANK, Layout, Shard, Size
 from cp_compile.passes.nodes import Builder, arguments, same, value
-from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 
 class Partial(NamedTuple):

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from cp_compile import expr
 from cp_compile.expr import Expr, apply, cast
@@ -74,18 +75,26 @@ class Lifter:
         if all(i.op == "var" or i is ZERO for i in index) or entry is self.load(table, tuple(index)):
             return entry
         sizes = map(self.number, value(table).shape)
-        return self.at(table, [apply("where", apply("lt", i, 0), apply("add", i, n), i) for i, n in zip(index, sizes)])
+        return self.at(
+            table, [apply("where", apply("lt", i, 0), apply("add", i, n), i) for i, n in zip(index, sizes)]
+        )
 
     def translate(self, node: Node, index: Index) -> Expr:
         """The formula of an ATen node in terms of its operands."""
         rule = _FORMULAS.get(packet(node))
         if rule is None or not is_tensor(node) or value(node).is_complex():
             raise Opaque
-        return cast(rule(self, node, index, arguments(node)), value(node).dtype)
+        try:
+            return cast(rule(self, node, index, arguments(node)), value(node).dtype)
+        except GuardOnDataDependentSymNode:
+            raise Opaque from None
 
     def collect(self, root: Expr) -> tuple[Expr, list[Node], list[Size]]:
         """`root`, renumbered to read only the tensors and sizes returned with it."""
-        used = {op: list(dict.fromkeys(x.value for x in expr.walk(root) if x.op == op)) for op in ("load", "scalar")}
+        used = {
+            op: list(dict.fromkeys(x.value for x in expr.walk(root) if x.op == op))
+            for op in ("load", "scalar")
+        }
 
         def renumber(node: Expr, args: list[Expr]) -> Expr | None:
             if node.op not in used:
@@ -117,14 +126,20 @@ def _op(name: str) -> Callable[..., Expr]:
 
 def _truncated_quotient(a: Expr, b: Expr) -> Expr:
     quotient = apply("floordiv", apply("abs", a), apply("abs", b))
-    return apply("where", apply("xor", apply("lt", a, 0), apply("lt", b, 0)), apply("neg", quotient), quotient)
+    return apply(
+        "where", apply("xor", apply("lt", a, 0), apply("lt", b, 0)), apply("neg", quotient), quotient
+    )
 
 
 #: Pointwise ops that compute in the type of their result.
 _ARITHMETIC: dict[Any, Callable[..., Expr]] = {
     **{getattr(aten, name): _op(name) for name in ("mul", "pow", "neg", "abs", "exp", "log", "tanh")},
     **{getattr(aten, name): _op(name) for name in ("sigmoid", "sqrt", "sin", "cos")},
-    **{getattr(aten, f"{kind}_{name}"): _op(name) for kind in ("bitwise", "logical") for name in ("and", "or", "xor", "not")},
+    **{
+        getattr(aten, f"{kind}_{name}"): _op(name)
+        for kind in ("bitwise", "logical")
+        for name in ("and", "or", "xor", "not")
+    },
     **dict.fromkeys((aten.minimum, aten.clamp_max), _op("min")),
     **dict.fromkeys((aten.maximum, aten.clamp_min), _op("max")),
     aten.remainder: _op("mod"),
@@ -166,13 +181,17 @@ def _comparison(lifter: Lifter, node: Node, index: Index, named: dict[str, Any])
 
 @_formula_of(aten.add, aten.sub)
 def _sum(lifter: Lifter, node: Node, index: Index, named: dict[str, Any]) -> Expr:
-    a, b, alpha = (lifter.broadcast(named[name], index, value(node).dtype) for name in ("self", "other", "alpha"))
+    a, b, alpha = (
+        lifter.broadcast(named[name], index, value(node).dtype) for name in ("self", "other", "alpha")
+    )
     return _op("add" if packet(node) is aten.add else "sub")(a, _op("mul")(b, alpha))
 
 
 @_formula_of(aten.div)
 def _quotient(lifter: Lifter, node: Node, index: Index, named: dict[str, Any]) -> Expr:
-    divide = {None: _op("div"), "floor": _op("floordiv"), "trunc": _truncated_quotient}[named.get("rounding_mode")]
+    divide = {None: _op("div"), "floor": _op("floordiv"), "trunc": _truncated_quotient}[
+        named.get("rounding_mode")
+    ]
     return divide(*(lifter.broadcast(x, index, value(node).dtype) for x in node.args))
 
 
@@ -201,7 +220,9 @@ def _literal(lifter: Lifter, node: Node, index: Index, named: dict[str, Any]) ->
     if named["self"].op != "get_attr" or not same(value(node).numel(), 1):
         raise Opaque
     with real_tensors():
-        return lifter.number(getattr(node.graph.owning_module, named["self"].target).item(), value(node).dtype)
+        return lifter.number(
+            getattr(node.graph.owning_module, named["self"].target).item(), value(node).dtype
+        )
 
 
 @_formula_of(prims.iota)
@@ -278,7 +299,9 @@ def _reverse(lifter: Lifter, node: Node, index: Index, named: dict[str, Any]) ->
     return lifter.at(named["a"], index)
 
 
-def _overlay(lifter: Lifter, top: Node, offsets: dict[int, Size], shape: Sequence[Size], index: Index, below: Expr) -> Expr:
+def _overlay(
+    lifter: Lifter, top: Node, offsets: dict[int, Size], shape: Sequence[Size], index: Index, below: Expr
+) -> Expr:
     """`top`, placed at `offsets` in a tensor of `shape`, over the entry `below`."""
     inside = expr.TRUE
     for dim, offset in offsets.items():
@@ -335,7 +358,9 @@ def _index(lifter: Lifter, node: Node, index: Index, named: dict[str, Any]) -> E
         raise Opaque
     span, places = index_dims(indices, value(named["self"]).ndim)
     entries = [
-        lifter.broadcast(indices[dim], index[span.start : span.stop], torch.int64) if place is None else index[place]
+        lifter.broadcast(indices[dim], index[span.start : span.stop], torch.int64)
+        if place is None
+        else index[place]
         for dim, place in enumerate(places)
     ]
     return lifter.look_up(named["self"], entries)

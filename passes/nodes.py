@@ -38,7 +38,6 @@ _SIZE_OPS: dict[Any, Callable[..., Any]] = {
     size_functions.Max: torch.sym_max,
     size_functions.Min: torch.sym_min,
 }
-REGION = "cp_compile."
 _TORCH = str(Path(torch.__file__).parent)
 
 
@@ -98,6 +97,16 @@ def view_source(node: Node) -> Node:
     return node
 
 
+def is_dense(x: Tensor) -> bool:
+    """Whether `x` is a permutation of a contiguous tensor."""
+    step = 1
+    for dim in reversed(dim_order(x)):
+        if not same(x.shape[dim], 1) and internals.hint(x.stride(dim)) != step:
+            return False
+        step *= internals.hint(x.shape[dim])
+    return True
+
+
 def source_line(node: Node) -> str:
     """The innermost frame outside torch, as ``file:line (code)``."""
     frames = re.findall(r'File "(.+)", line (\d+), in .*\n\s*(.*)', node.meta.get("stack_trace") or "")
@@ -105,17 +114,13 @@ def source_line(node: Node) -> str:
     return "{}:{} ({})".format(*frames[-1]) if frames else "an unknown line"
 
 
-def region_options(node: Node) -> dict[str, Any]:
-    """What the decorators around the node's source line set."""
-    custom = node.meta.get("custom", {})
-    return {key.removeprefix(REGION): x for key, x in custom.items() if key.startswith(REGION)}
-
-
 def trace(function: Callable[..., Any], inputs: Sequence[Any], fake_mode: Any, **options: Any) -> GraphModule:
     """The ATen graph of `function` on fresh tensors like `inputs`, which may also hold sizes."""
     with fake_mode, internals.enable_python_dispatcher():
         fresh = [
-            torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=x.device) if isinstance(x, Tensor) else x
+            torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=x.device)
+            if isinstance(x, Tensor)
+            else x
             for x in inputs
         ]
         with torch.no_grad():
@@ -147,7 +152,11 @@ class Builder:
         node = self.graph.call_function(op, args, kwargs)
         assert self._source is not None
         node.meta = {key: self._source.meta[key] for key in _INHERITED if key in self._source.meta}
-        with self._fake_mode, internals.enable_python_dispatcher(), torch.set_grad_enabled(self._key != "val"):
+        with (
+            self._fake_mode,
+            internals.enable_python_dispatcher(),
+            torch.set_grad_enabled(self._key != "val"),
+        ):
             node.meta[self._key] = op(*values(args), **values(kwargs))
         return node
 
@@ -209,7 +218,9 @@ class Builder:
         return self(aten.permute.default, self.contiguous(self(aten.permute.default, x, order)), inverse)
 
     def iota(self, length: Size, device: torch.device) -> Node:
-        return self(prims.iota.default, length, start=0, step=1, dtype=torch.int64, device=device, requires_grad=False)
+        return self(
+            prims.iota.default, length, start=0, step=1, dtype=torch.int64, device=device, requires_grad=False
+        )
 
     def full(self, shape: Sequence[Size], fill: float, like: Tensor) -> Node:
         return self(aten.full.default, list(shape), fill, dtype=like.dtype, device=like.device)

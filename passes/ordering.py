@@ -42,7 +42,9 @@ def share_digests(graph: Graph) -> None:
     build, digests = Builder(graph), {}
     for node in [node for node in graph.nodes if node.target in _ATTENTION]:
         named = arguments(node)
-        operands = tuple(named["operands"][i] for i in attention_ops.mask_operands(Spec.from_text(named["spec"])))
+        operands = tuple(
+            named["operands"][i] for i in attention_ops.mask_operands(Spec.from_text(named["spec"]))
+        )
         if operands and operands not in digests:
             with build.before(node):
                 digests[operands] = build(attention_ops.digest, list(operands))

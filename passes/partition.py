@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch.fx import Graph, Node
@@ -18,32 +18,15 @@ from cp_compile.passes.nodes import (
     aten,
     is_tensor,
     packet,
-    region_options,
     same,
-    source_line,
     tensor_operands,
     value,
     with_operands,
 )
-from cp_compile.passes.propagate import Sharding, size_in_bytes
-
-_SIZE_QUERIES = (aten.sym_size, aten.sym_numel, aten.sym_stride, aten.sym_storage_offset)
-#: Nodes that need a whole tensor because the caller does.
-_EDGE = (aten.copy_.default, ops.probe, "output")
+from cp_compile.passes.propagate import SIZE_QUERIES, Sharding
 
 
-class Fallback(NamedTuple):
-    """An op that runs whole on every rank, on a gathered activation."""
-
-    op: str
-    source: str
-    shape: tuple[int, ...]
-    bytes: int
-    #: Set by the decorator around the op, if it says.
-    strict: bool | None
-
-
-def partition(graph: Graph, sharding: Sharding) -> list[Fallback]:
+def partition(graph: Graph, sharding: Sharding) -> None:
     rewrite = _Rewrite(graph, sharding)
     originals = list(graph.nodes)
     for node in originals:
@@ -54,7 +37,6 @@ def partition(graph: Graph, sharding: Sharding) -> list[Fallback]:
     graph.eliminate_dead_code()
     alive = set(graph.nodes)
     assert not any(sharding.is_anchored(node) for node in originals if node in alive and is_tensor(node))
-    return list(dict.fromkeys(fallback for node, fallback in rewrite.fallbacks if node in alive))
 
 
 def local_node(build: Builder, node: Node, split: Split, operands: list[Node], rank: int) -> Node:
@@ -73,7 +55,6 @@ class _Rewrite:
         self.graph, self.sharding, self.build = graph, sharding, Builder(graph)
         self.group = sharding.axes.group
         self.local: dict[Node, Node] = {}
-        self.fallbacks: list[tuple[Node, Fallback]] = []
         self._converted: dict[tuple[Node, Placement], Node] = {}
         self._positions: dict[tuple[Layout, torch.device], Node] = {}
         for layout in sharding.axes.layouts:
@@ -84,15 +65,16 @@ class _Rewrite:
         if node.target is operator.getitem:
             if node.args[0] in self.local:
                 self._define(node, self.build.item(self.local[node.args[0]], node.args[1]))  # type: ignore[index, arg-type]
-        elif packet(node) in _SIZE_QUERIES and operands[0] in self.local:
+        elif packet(node) in SIZE_QUERIES and operands[0] in self.local:
             size = self.build.sizes(value(node))
             for user in list(node.users):
-                user.args, user.kwargs = torch.fx.map_arg((user.args, user.kwargs), lambda x: size if x is node else x)
+                user.args, user.kwargs = torch.fx.map_arg(
+                    (user.args, user.kwargs), lambda x: size if x is node else x
+                )
             self.graph.erase_node(node)
         elif packet(node) is aten._assert_tensor_metadata:
             self.graph.erase_node(node)
-        elif node.target is ops.to_local:
-            assert split
+        elif split and node.target in (ops.to_local, ops.probe):
             local = self.get(operands[0], split.operands[0])
             node.replace_all_uses_with(self.build.ordered_like(local, value(node)))
         elif split:
@@ -101,7 +83,6 @@ class _Rewrite:
             if node not in self.sharding.anchored and all(isinstance(x, Shard) for x in split.results):
                 node.args, node.kwargs = with_operands(node, [self.get(x, None) for x in operands])
         elif operands:
-            self._note_fallback(node, operands)
             whole = self._replayed if packet(node) is aten.as_strided else lambda x: self.get(x, None)
             node.args, node.kwargs = with_operands(node, list(map(whole, operands)))
 
@@ -110,18 +91,11 @@ class _Rewrite:
         if is_tensor(node):
             placement, shape = self.sharding.placement(node), value(node).shape
             expected = placement.shape(shape, self.group.rank) if isinstance(placement, Shard) else shape
-            assert list(map(internals.hint, expected)) == list(map(internals.hint, value(local).shape)), node.format_node()
+            assert list(map(internals.hint, expected)) == list(map(internals.hint, value(local).shape)), (
+                node.format_node()
+            )
             if isinstance(placement, Partial):
                 self.get(node, None)  # at once, so that it can share a message with its neighbours
-
-    def _note_fallback(self, node: Node, operands: list[Node]) -> None:
-        for operand in operands if node.target not in _EDGE else ():
-            shard = self.sharding.placement(operand)
-            if self.sharding.is_anchored(operand) and self.sharding.axes.is_long(shard.layout.length):  # type: ignore[union-attr]
-                shape = tuple(map(internals.hint, value(operand).shape))
-                strict = region_options(node).get("strict")
-                found = Fallback(str(node.target), source_line(node), shape, size_in_bytes(operand), strict)
-                self.fallbacks.append((node, found))
 
     def get(self, node: Node, wanted: Placement) -> Node:
         """The value of an old node in the placement `wanted`."""
@@ -138,8 +112,20 @@ class _Rewrite:
             whole = self.get(node, None)
             return whole if group.rank == 0 else build.full(value(node).shape, 0, value(node))
         if isinstance(wanted, Shard):
-            if anchored and isinstance(held, Shard) and Shard(held.dim, wanted.layout, held.outer, held.inner) == wanted:
-                moved = build(ops.reshard, self.local[node], held.encode(), wanted.encode(), group.rank, group.name, None)
+            if (
+                anchored
+                and isinstance(held, Shard)
+                and Shard(held.dim, wanted.layout, held.outer, held.inner) == wanted
+            ):
+                moved = build(
+                    ops.reshard,
+                    self.local[node],
+                    held.encode(),
+                    wanted.encode(),
+                    group.rank,
+                    group.name,
+                    None,
+                )
                 return build.item(moved, 0)
             return self._take(self.get(node, None), wanted)
         if isinstance(held, Partial):
@@ -163,7 +149,9 @@ class _Rewrite:
         if factors:
             whole = build.reshape(whole, [*fake.shape[: shard.dim], *factors, *fake.shape[shard.dim + 1 :]])
         index = [None] * (shard.dim + bool(factors)) + [self._positions_of(shard.layout, fake.device)]
-        return build.reshape(build(aten._unsafe_index.Tensor, whole, index), shard.shape(fake.shape, self.group.rank))
+        return build.reshape(
+            build(aten._unsafe_index.Tensor, whole, index), shard.shape(fake.shape, self.group.rank)
+        )
 
     def _positions_of(self, layout: Layout, device: torch.device) -> Node:
         """This rank's positions, as arithmetic that Inductor fuses into their readers."""
@@ -175,7 +163,11 @@ class _Rewrite:
                 if owner == self.group.rank:
                     run = build(aten.add.Tensor, count, start - stored)
                     is_first = same(stored, 0)
-                    positions = run if is_first else build(aten.where.self, build(aten.lt.Scalar, count, stored), positions, run)
+                    positions = (
+                        run
+                        if is_first
+                        else build(aten.where.self, build(aten.lt.Scalar, count, stored), positions, run)
+                    )
                     stored = stored + stop - start
             self._positions[layout, device] = positions
         return self._positions[layout, device]

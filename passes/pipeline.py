@@ -10,11 +10,12 @@ from torch.fx import Graph
 
 from cp_compile import torch_internals as internals
 from cp_compile.collectives import Group
-from cp_compile.passes.boundaries import Edge, sharded_outputs
+from cp_compile.passes.boundaries import Edge, keep_outputs_sharded
+from cp_compile.passes.canonical import canonicalize
 from cp_compile.passes.masks import lift_masks
 from cp_compile.passes.ordering import bucket_reductions, chain_collectives, share_digests
-from cp_compile.passes.partition import Fallback, partition
-from cp_compile.passes.propagate import SEEDS, Sharding
+from cp_compile.passes.partition import partition
+from cp_compile.passes.propagate import SEEDS, Fallback, Sharding
 from cp_compile.passes.randomness import index_random_numbers
 
 log = logging.getLogger("cp_compile.passes")
@@ -36,8 +37,9 @@ class Pipeline:
     """One run over one graph, and what it found."""
 
     group: Group
+    may_stay_sharded: Callable[[int, bool], bool] = lambda output, is_anchored: False
     sharding: Sharding | None = None
-    outputs: dict[int, tuple[Edge, bool]] = field(default_factory=dict)
+    edges: dict[int, Edge] = field(default_factory=dict)
     fallbacks: list[Fallback] = field(default_factory=list)
 
     def run(self, graph: Graph, until: str | None = None) -> None:
@@ -55,6 +57,7 @@ class Pipeline:
             return [("lift_masks", lift_masks), ("share_digests", share_digests)]
         return [
             ("lift_masks", lift_masks),
+            ("canonicalize", canonicalize),
             ("index_random_numbers", index_random_numbers),
             ("propagate", self._propagate),
             ("partition", self._partition),
@@ -65,8 +68,9 @@ class Pipeline:
 
     def _propagate(self, graph: Graph) -> None:
         self.sharding = Sharding(graph, self.group)
-        self.outputs = sharded_outputs(graph, self.sharding)
+        self.edges = keep_outputs_sharded(graph, self.sharding, self.may_stay_sharded)
+        self.fallbacks = self.sharding.fallbacks()
 
     def _partition(self, graph: Graph) -> None:
         assert self.sharding
-        self.fallbacks = partition(graph, self.sharding)
+        partition(graph, self.sharding)

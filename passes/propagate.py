@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import operator
+from typing import NamedTuple
 
 from torch.fx import Graph, Node
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from cp_compile import ops
 from cp_compile.attention import ops as attention_ops
@@ -14,12 +16,38 @@ from cp_compile.passes import cut_rules  # noqa: F401  (fills the table)
 from cp_compile.passes.attention_rule import AttentionSharding
 from cp_compile.passes.factors import SUM, Axes, Offer, Placement, Split
 from cp_compile.passes.masks import forward_of
-from cp_compile.passes.nodes import aten, packet, prims, tensor_operands, value, values
+from cp_compile.passes.nodes import (
+    aten,
+    is_tensor,
+    packet,
+    prims,
+    source_line,
+    tensor_operands,
+    value,
+    values,
+)
 from cp_compile.passes.rules import RESHAPES, rule_for
+from cp_compile.regions import options_at
 from cp_compile.torch_internals import hint
 
 #: Ops that commute with a sum over the ranks.
 _LINEAR = (*RESHAPES, aten.permute, aten.alias, aten.clone, aten.neg, aten.add, prims.convert_element_type)
+
+
+SIZE_QUERIES = (aten.sym_size, aten.sym_numel, aten.sym_stride, aten.sym_storage_offset)
+#: Ops that read no values, or need a whole tensor because the caller does.
+_NOT_FALLBACKS = (*SIZE_QUERIES, aten._assert_tensor_metadata, aten.copy_, ops.probe.overloadpacket)
+
+
+class Fallback(NamedTuple):
+    """An op that runs whole on every rank, on a gathered activation."""
+
+    op: str
+    source: str
+    shape: tuple[int, ...]
+    bytes: int
+    #: Set by the decorator around the op, if it says.
+    strict: bool | None
 
 
 def size_in_bytes(node: Node) -> int:
@@ -38,7 +66,7 @@ class Sharding:
         self.splits: dict[Node, Split] = {}
         self.anchored: set[Node] = set()
         self._attention: dict[Node, AttentionSharding | None] = {}
-        calls = [node for node in graph.nodes if node.op == "call_function"]
+        self._calls = calls = [node for node in graph.nodes if node.op == "call_function"]
         settled = -1
         while settled < len(self.splits):
             settled = len(self.splits)
@@ -56,6 +84,27 @@ class Sharding:
 
     def is_anchored(self, node: Node) -> bool:
         return _producer(node)[0] in self.anchored and isinstance(self.placement(node), Shard)
+
+    def fallbacks(self) -> list[Fallback]:
+        found = []
+        for node in self._calls:
+            for operand in (
+                node.all_input_nodes if node not in self.splits and packet(node) not in _NOT_FALLBACKS else ()
+            ):
+                shard = self.placement(operand) if is_tensor(operand) and self.is_anchored(operand) else None
+                if isinstance(shard, Shard) and self.axes.is_long(shard.layout.length):
+                    shape, strict = tuple(map(hint, value(operand).shape)), options_at(node).get("strict")
+                    found.append(
+                        Fallback(str(node.target), source_line(node), shape, size_in_bytes(operand), strict)
+                    )
+        return found
+
+    def _ask(self, node: Node, offer: Offer) -> Split | None:
+        rule = rule_for(node)
+        try:
+            return rule(node, offer, self.axes) if rule else None
+        except GuardOnDataDependentSymNode:  # such as a slice that starts at a computed index
+            return None
 
     def _adopt(self, node: Node, split: Split | None) -> None:
         if split:
@@ -87,7 +136,9 @@ class Sharding:
             return Split([shard], [shard], lambda build, xs: build(aten.clone.default, xs[0]))
         if node.target is attention_ops.attention and node not in self._attention:
             self._attention[node] = AttentionSharding.choose(node, self.placement, self.axes)
-        sharding = self._attention.get(forward_of(node) if node.target is attention_ops.attention_backward else node)
+        sharding = self._attention.get(
+            forward_of(node) if node.target is attention_ops.attention_backward else node
+        )
         return sharding.split(node, self.axes) if sharding else None
 
     def _cheapest(self, node: Node, operands: list[Node]) -> Split | None:
@@ -95,13 +146,13 @@ class Sharding:
 
         Integer work that is not anchored, such as labels and positions, is cheaper whole than reduced.
         """
-        rule, best, least = rule_for(node), None, None
+        best, least = None, None
         for slot, operand in enumerate(operands):
             shard = self.placement(operand)
-            if not rule or not isinstance(shard, Shard) or (best and best.operands[slot] == shard):
+            if not isinstance(shard, Shard) or (best and best.operands[slot] == shard):
                 continue
             if self.is_anchored(operand) or value(operand).is_floating_point() or value(operand).is_complex():
-                split = rule(node, Offer(shard, slot), self.axes)
+                split = self._ask(node, Offer(shard, slot))
                 if split:
                     moved = [x for x, wanted in zip(operands, split.operands) if self.placement(x) != wanted]
                     cost = sum(size_in_bytes(x) for x in moved if self.is_anchored(x))
@@ -113,8 +164,8 @@ class Sharding:
         split = self.splits.get(node)
         for operand, wanted in zip(tensor_operands(node), split.operands) if split else ():
             producer, number = _producer(operand)
-            if isinstance(wanted, Shard) and producer not in self.splits and (rule := rule_for(producer)):
-                self._adopt(producer, rule(producer, Offer(wanted, number, is_result=True), self.axes))
+            if isinstance(wanted, Shard) and producer not in self.splits:
+                self._adopt(producer, self._ask(producer, Offer(wanted, number, is_result=True)))
 
     def _delay_sum(self, node: Node) -> None:
         """Carry a partial sum through a linear op that is its only reader, so that sums merge."""

@@ -40,7 +40,9 @@ def rule_for(node: Node) -> Rule | None:
         return None
     if internals.schema(op).is_mutable or torch.Tag.nondeterministic_seeded in op.tags:
         return None
-    return RULES.get(op) or RULES.get(packet(node)) or (_pointwise if torch.Tag.pointwise in op.tags else None)
+    return (
+        RULES.get(op) or RULES.get(packet(node)) or (_pointwise if torch.Tag.pointwise in op.tags else None)
+    )
 
 
 def _dims(x: Any) -> list[Any]:
@@ -61,7 +63,9 @@ def _without(x: Any, dims: Iterable[int]) -> list[Any]:
 def _pointwise(node: Node, named: dict[str, Any]) -> Factors:
     results = results_of(node)
     labels = _dims(results[0])
-    return Factors([aligned(x, labels, results[0].shape) for x in tensor_operands(node)], [labels] * len(results))
+    return Factors(
+        [aligned(x, labels, results[0].shape) for x in tensor_operands(node)], [labels] * len(results)
+    )
 
 
 @factors(aten.permute)
@@ -166,7 +170,9 @@ def along_dim(node: Node, named: dict[str, Any]) -> Factors | None:
 
 def _where_equal(labels: Labels, tensors: list[Any]) -> Labels:
     shapes = [x.shape for x in tensors]
-    return [label if all(same(sizes[0], n) for n in sizes) else None for label, *sizes in zip(labels, *shapes)]
+    return [
+        label if all(same(sizes[0], n) for n in sizes) else None for label, *sizes in zip(labels, *shapes)
+    ]
 
 
 @factors(aten.constant_pad_nd)
@@ -185,7 +191,11 @@ def _repeat(node: Node, named: dict[str, Any]) -> Factors:
 def unselected_dims(node: Node, named: dict[str, Any]) -> Factors:
     labels = _without(named["self"], [named["dim"]])
     rest = [label for label in labels if label is not None]
-    return Factors([labels, rest], [labels]) if "src" in named else Factors([labels], [rest] * len(results_of(node)))
+    return (
+        Factors([labels, rest], [labels])
+        if "src" in named
+        else Factors([labels], [rest] * len(results_of(node)))
+    )
 
 
 @factors(aten.embedding)
@@ -231,4 +241,6 @@ def _search(node: Node, named: dict[str, Any]) -> Factors | None:
     table = named.get("boundaries", named.get("sorted_sequence"))
     if value(table).ndim != 1 or table is named["self"]:
         return None
-    return Factors([_dims(node) if x is named["self"] else [None] for x in tensor_operands(node)], [_dims(node)])
+    return Factors(
+        [_dims(node) if x is named["self"] else [None] for x in tensor_operands(node)], [_dims(node)]
+    )

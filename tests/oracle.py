@@ -6,12 +6,13 @@ from unittest import mock
 
 import torch
 import torch.distributed as dist
+from ranks import group
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import cp_compile
 from cp_compile.attention import engine
 from cp_compile.passes.pipeline import Pipeline
-from ranks import group
+from cp_compile.torch_internals import hint
 
 
 @dataclass
@@ -21,10 +22,15 @@ class Record:
     attention: list = field(default_factory=list)  # the plan of each forward call
     graphs: list = field(default_factory=list)  # each partitioned joint graph
     bytes_sent: int = 0
+    attention_bytes: int = 0
+    bytes_reduced: int = 0
 
     def shapes(self):
-        values = tree_leaves([node.meta.get("val") for node in self.graphs[-1].nodes])
-        return [tuple(map(int, x.shape)) for x in values if isinstance(x, torch.Tensor)]
+        """Of the tensors that the last graph computes."""
+        values = tree_leaves(
+            [node.meta.get("val") for node in self.graphs[-1].nodes if node.op != "placeholder"]
+        )
+        return [tuple(map(hint, x.shape)) for x in values if isinstance(x, torch.Tensor)]
 
     def assert_no_square(self, length):
         """No tensor has two dimensions as long as a shard. Other sizes must be shorter than one."""
@@ -37,20 +43,33 @@ class Record:
 def recording():
     record, forward, run, exchange = Record(), engine.Attention.forward, Pipeline.run, dist.all_to_all_single
 
-    def note_attention(self):
-        record.attention.append(self.plan)
-        return forward(self)
+    backward, all_reduce = engine.Attention.backward, dist.all_reduce
 
-    def note_graph(self, graph, *args):
-        run(self, graph, *args)
-        record.graphs.append(graph)
+    def noting(method):
+        def noted(self, *args):
+            record.attention += [self.plan] if method is forward else []
+            before, result = record.bytes_sent, method(self, *args)
+            record.attention_bytes += record.bytes_sent - before
+            return result
+
+        return noted
+
+    def note_reduction(x, *args):
+        record.bytes_reduced += x.nbytes
+        return all_reduce(x, *args)
+
+    def note_graph(self, graph, until=None):
+        run(self, graph, until)
+        record.graphs += [] if until else [graph]
 
     def note_exchange(incoming, outgoing, expected, sent, process_group, **kwargs):
         record.bytes_sent += sum(sent) - sent[process_group.rank()]
         return exchange(incoming, outgoing, expected, sent, process_group, **kwargs)
 
     with (
-        mock.patch.object(engine.Attention, "forward", note_attention),
+        mock.patch.object(engine.Attention, "forward", noting(forward)),
+        mock.patch.object(engine.Attention, "backward", noting(backward)),
+        mock.patch.object(dist, "all_reduce", note_reduction),
         mock.patch.object(Pipeline, "run", note_graph),
         mock.patch.object(dist, "all_to_all_single", note_exchange),
     ):
@@ -70,7 +89,9 @@ def results(program, args, kwargs=None, parameters=()):
     )
     outputs = [x for x in tree_leaves(program(*args, **kwargs)) if isinstance(x, torch.Tensor)]
     found = {f"output {i}": cp_compile.full(x).detach() for i, x in enumerate(outputs)}
-    leaves = {f"input {i}": x for i, x in enumerate(tree_leaves((args, kwargs))) if isinstance(x, torch.Tensor)}
+    leaves = {
+        f"input {i}": x for i, x in enumerate(tree_leaves((args, kwargs))) if isinstance(x, torch.Tensor)
+    }
     leaves = {name: x for name, x in (leaves | dict(parameters)).items() if x.requires_grad}
     if outputs := [x for x in outputs if x.requires_grad]:
         generator = torch.Generator().manual_seed(1)
@@ -89,7 +110,10 @@ def assert_close(actual, expected, tolerance=1e-5):
     # A gradient that is zero in exact arithmetic, such as a key bias's, is noise on the scale of the others.
     gradients = [float(x.double().norm()) for name, x in expected.items() if name.startswith("gradient")]
     for name, x in expected.items():
-        assert type(actual[name]) is torch.Tensor and (actual[name].shape, actual[name].dtype) == (x.shape, x.dtype), name
+        assert type(actual[name]) is torch.Tensor and (actual[name].shape, actual[name].dtype) == (
+            x.shape,
+            x.dtype,
+        ), name
         is_noise = name.startswith("gradient") and x.double().norm() < 1e-6 * max(gradients)
         error = relative_error(actual[name], x, max(gradients) if is_noise else 0.0)
         assert error <= tolerance, f"{name} is off by {error:.2g}"

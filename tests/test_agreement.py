@@ -3,11 +3,11 @@
 import pytest
 import torch
 import torch.nn.functional as F
-
-import cp_compile
 from models import GPT, tokens
 from oracle import cp
 from ranks import group
+
+import cp_compile
 
 
 def _disagree(what):

@@ -3,11 +3,10 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from torch.nn.functional import scaled_dot_product_attention
-
 from models import causal_lm, tokens
 from oracle import check, cp, qkv, relative_error, results
 from ranks import group
+from torch.nn.functional import scaled_dot_product_attention
 
 
 def causal(q, k, v):
@@ -44,7 +43,9 @@ def _bfloat16_errors(strategy):
 
     truth = run(causal, [x.detach().double().requires_grad_() for x in inputs])
     ours, single = run(cp(causal, strategy=strategy), inputs), run(causal, inputs)
-    return [relative_error(a.detach(), x) / relative_error(b.detach(), x) for a, b, x in zip(ours, single, truth)]
+    return [
+        relative_error(a.detach(), x) / relative_error(b.detach(), x) for a, b, x in zip(ours, single, truth)
+    ]
 
 
 @pytest.mark.parametrize("ranks", [2, 4, 8])

@@ -6,12 +6,13 @@ import warnings
 import pytest
 import torch
 import torch.nn.functional as F
-from torch._dynamo.utils import counters
-
-import cp_compile
 from models import GPT, causal_lm, tokens
 from oracle import assert_close, check, cp, qkv, recording, results
 from ranks import group
+from torch._dynamo.utils import counters
+from torch._inductor.runtime.cache_dir_utils import temporary_cache_dir
+
+import cp_compile
 
 
 @pytest.mark.parametrize(
@@ -56,7 +57,9 @@ def _fallback():
 
 def test_a_fallback_is_right_and_reported_once_with_its_line(pool):
     error, warning = pool.run(2, _fallback)[0]
-    place = f"test_backend.py:{inspect.getsourcelines(sorts_the_sequence)[1] + 2} (out = out.sort(dim=2).values)"
+    place = (
+        f"test_backend.py:{inspect.getsourcelines(sorts_the_sequence)[1] + 2} (out = out.sort(dim=2).values)"
+    )
     assert place in error and place in warning
 
 
@@ -97,7 +100,7 @@ def _inductor(name, folder, training, dynamic):
     model, ids = causal_lm(num_hidden_layers=1) if name == "llama" else GPT(layers=1), tokens(53)
     arguments = {"input_ids": ids, "labels": ids} if name == "llama" else {"ids": ids, "targets": ids}
     hits = []
-    with torch._inductor.utils.temporary_cache_dir(folder), torch.set_grad_enabled(training):
+    with temporary_cache_dir(folder), torch.set_grad_enabled(training):
         for _ in range(2):
             torch.compiler.reset()
             counters.clear()
@@ -146,7 +149,11 @@ def _order_of_collectives():
     calls = [node for node in graph.nodes if str(node.target).startswith("cp_compile.")]
     calls = [node for node in calls if "token" in [x.name for x in node.target._schema.arguments]]
     givers = [node.args[[x.name for x in node.target._schema.arguments].index("token")] for node in calls]
-    starts = [node for node, giver, previous in zip(calls, givers, [None, *calls]) if not giver or giver.args[0] is not previous]
+    starts = [
+        node
+        for node, giver, previous in zip(calls, givers, [None, *calls])
+        if not giver or giver.args[0] is not previous
+    ]
     return len(calls), len(starts)
 
 

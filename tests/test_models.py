@@ -2,10 +2,8 @@
 
 import pytest
 import torch
-
 from models import GPT, causal_lm, tokens
 from oracle import check
-from ranks import group
 
 
 def _model(name, length, training, **options):

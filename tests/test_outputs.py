@@ -7,12 +7,12 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-
-import cp_compile
-from cp_compile import ShardedTensor, full, shard
 from models import Block
 from oracle import assert_close, check, cp, qkv, recording, results
 from ranks import group
+
+import cp_compile
+from cp_compile import ShardedTensor, full, shard
 
 
 def _block():
@@ -88,7 +88,9 @@ def _gradients_through_eager_code():
         return program
 
     parameters = dict(block.named_parameters())
-    assert_close(results(around(cp(block)), (x,), None, parameters), results(around(block), (x,), None, parameters))
+    assert_close(
+        results(around(cp(block)), (x,), None, parameters), results(around(block), (x,), None, parameters)
+    )
 
 
 def test_gradients_flow_through_eager_code(pool):

@@ -52,9 +52,16 @@ EXAMPLES = [
     (aten.baddbmm.default, ROW, X, Y),
     (aten.mv.default, M, V),
     (aten.dot.default, V, V + 1),
-    *((op, X, [0, -1], keep) for op in (aten.sum.dim_IntList, aten.mean.dim, aten.amax.default) for keep in (False, True)),
+    *(
+        (op, X, [0, -1], keep)
+        for op in (aten.sum.dim_IntList, aten.mean.dim, aten.amax.default)
+        for keep in (False, True)
+    ),
     *((op, X) for op in (aten.sum.default, aten.mean.default, aten.max.default, aten.min.default)),
-    *((op, X, 1) for op in (aten.prod.dim_int, aten.argmax.default, aten.argmin.default, aten.max.dim, aten.min.dim)),
+    *(
+        (op, X, 1)
+        for op in (aten.prod.dim_int, aten.argmax.default, aten.argmin.default, aten.max.dim, aten.min.dim)
+    ),
     *((op, X, [1]) for op in (aten.amin.default, aten.var.correction, aten.var_mean.correction)),
     (aten.any.dim, X > 1.5, 1),
     *((op, X, 1) for op in (aten.cumsum.default, aten.cumprod.default, aten.logcumsumexp.default)),
@@ -81,7 +88,10 @@ EXAMPLES = [
     (aten._unsafe_masked_index_put_accumulate.default, M, ROW > 0, [INDEX2], X),
     (aten.searchsorted.Tensor, V.sort().values, M),
     (aten.bucketize.Tensor, M, V.sort().values),
-    *((aten.slice.Tensor, X, 1, *bounds) for bounds in [(0, -1), (1, 2**63 - 1), (-1, None), (3, 5), (0, N), (0, N, 2)]),
+    *(
+        (aten.slice.Tensor, X, 1, *bounds)
+        for bounds in [(0, -1), (1, 2**63 - 1), (-1, None), (3, 5), (0, N), (0, N, 2)]
+    ),
     (aten.split.Tensor, X, 5, 1),
     (aten.split_with_sizes.default, X, [1, 12], -1),
     (aten.slice_scatter.default, X, Y[:, 1:], 1, 1),
@@ -142,8 +152,12 @@ def test_rule_gives_each_rank_its_part(example):
         accepted += 1
         results = []
         for rank, split in enumerate(splits):
-            operands = [placed(x, placement, rank) for x, placement in zip(tensors, split.operands, strict=True)]
-            results.append(torch.utils._pytree.tree_leaves(local_node(Immediate(), node, split, operands, rank)))
+            operands = [
+                placed(x, placement, rank) for x, placement in zip(tensors, split.operands, strict=True)
+            ]
+            results.append(
+                torch.utils._pytree.tree_leaves(local_node(Immediate(), node, split, operands, rank))
+            )
         for whole, placement, parts in zip(expected, splits[0].results, zip(*results), strict=True):
             if isinstance(placement, Partial):
                 combine = {"sum": operator.add, "max": torch.maximum, "min": torch.minimum}[placement.op]

@@ -83,7 +83,10 @@ def estimate(plan: Schedule, problem: Problem, widths: Widths, machine: Machine)
     held = int((taken * (q + out)).max() + min(rounds, 2) * max(x.sum(1).max() for x in visiting) / stages)
     if plan.strategy == "all_gather":
         held = int((taken * (q + out) + keys.sum(1) * kv).max())
-    own = problem.queries.borders[-1] * problem.heads * (q + out) + problem.keys.borders[-1] * problem.kv_heads * kv
+    own = (
+        problem.queries.borders[-1] * problem.heads * (q + out)
+        + problem.keys.borders[-1] * problem.kv_heads * kv
+    )
     fits = bool(held <= MEMORY_LIMIT * own / ranks)
     pairs = (plan.work * heads).sum(1)
     return Cost(plan, forward.astype(np.int64), backward.astype(np.int64), pairs, held, fits, rounds, seconds)

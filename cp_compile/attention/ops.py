@@ -21,7 +21,7 @@ from cp_compile.layout import Layout
 from cp_compile.ops import define, new_token
 
 _CALL = "Tensor q, Tensor k, Tensor v, Tensor[] operands, SymInt[] scalars, Tensor? seed, str spec"
-_PLACE = 'SymInt[] q_layout, SymInt[] kv_layout, str group, Tensor? digest, Tensor? token'
+_PLACE = "SymInt[] q_layout, SymInt[] kv_layout, str group, Tensor? digest, Tensor? token"
 #: The arguments from ``q_layout`` on, for a call that is not sharded.
 WHOLE: tuple[Any, ...] = ([], [], "", None, None)
 
@@ -40,7 +40,9 @@ def describe(
     lengths = rows.length if rows else q.shape[2], columns.length if columns else k.shape[2]
     widths = Widths(q.shape[0], q.shape[3], v.shape[3], q.element_size())
     heads = q.shape[1], k.shape[1]
-    return Call(Spec.from_text(spec), group, rows, columns, *lengths, *heads, widths, tuple(scalars), q.device)
+    return Call(
+        Spec.from_text(spec), group, rows, columns, *lengths, *heads, widths, tuple(scalars), q.device
+    )
 
 
 def mask_operands(spec: Spec) -> list[int]:
@@ -54,11 +56,13 @@ def _digest(operands: Sequence[Tensor]) -> Tensor:
     return checksums(operands, operands[0].device).cpu() ^ sizes
 
 
+def digest_of(operands: Sequence[Tensor]) -> tuple[int, ...]:
+    return tuple(_digest(operands).tolist()) if operands else ()
+
+
 def _start(*args: Any) -> Attention:
     q, k, v, operands, scalars, seed, spec, q_layout, kv_layout, group, digest, _ = args
     call = describe(q, k, v, scalars, spec, q_layout, kv_layout, Group.named(group))
-    if digest is None and (needed := mask_operands(call.spec)):
-        digest = _digest([operands[i] for i in needed])
     plan = plan_for(call, operands, () if digest is None else tuple(digest.tolist()))
     return Attention(plan, q, k, v, operands, seed)
 
@@ -87,7 +91,9 @@ def _fake_backward(q: Tensor, k: Tensor, v: Tensor, operands: list[Tensor], *arg
 
 
 #: Returns out, lse, level and a token. The true log-sum-exp is ``lse + level``.
-attention = define(f"attention({_CALL}, {_PLACE}) -> (Tensor, Tensor, Tensor, Tensor)", _forward, _fake_forward)
+attention = define(
+    f"attention({_CALL}, {_PLACE}) -> (Tensor, Tensor, Tensor, Tensor)", _forward, _fake_forward
+)
 #: Returns the gradients of q, k, v and the wanted operands, and a token.
 attention_backward = define(
     f"attention_backward({_CALL}, {_PLACE}, Tensor grad_out, Tensor out, Tensor lse, Tensor? grad_lse,"

@@ -36,7 +36,10 @@ class Spec:
     row_operands: tuple[int, ...] = ()
 
     def to_text(self) -> str:
-        fields = vars(self) | {"score": expr.to_text(self.score), "machine": dataclasses.astuple(self.machine)}
+        fields = vars(self) | {
+            "score": expr.to_text(self.score),
+            "machine": dataclasses.astuple(self.machine),
+        }
         return json.dumps(fields, separators=(",", ":"))
 
     @staticmethod

@@ -42,7 +42,9 @@ def capture(site: Site) -> bool:
     return True
 
 
-def _apply(site: Site, lifter: ScoreLifter, function: Node, args: Sequence[Expr], captured: Sequence[Any]) -> Expr:
+def _apply(
+    site: Site, lifter: ScoreLifter, function: Node, args: Sequence[Expr], captured: Sequence[Any]
+) -> Expr:
     graph = getattr(site.node.graph.owning_module, function.target).graph  # type: ignore[arg-type]
     parameters = graph.find_nodes(op="placeholder")
     for parameter, arg in zip(parameters, args):
@@ -85,7 +87,9 @@ def _comes_from_square(node: Node, area: int) -> bool:
     while pending:
         node = pending.pop()
         if is_tensor(node) and value(node).dtype == torch.bool and hint(value(node).numel()) >= area:
-            return any("vmap" in str(x.target) or "_remove_batch_dim" in str(x.target) for x in node.graph.nodes)
+            return any(
+                "vmap" in str(x.target) or "_remove_batch_dim" in str(x.target) for x in node.graph.nodes
+            )
         pending += [x for x in node.all_input_nodes if x not in seen]
         seen.update(node.all_input_nodes)
     return False

@@ -37,7 +37,9 @@ class Product(NamedTuple):
             tensors = list(node.args[1]) if isinstance(node.args[1], list | tuple) else tensors
             equation = node.args[0].replace(" ", "") if isinstance(node.args[0], str) else ""
         elif name in ("matmul", "__matmul__", "bmm", "mm", "baddbmm") and "out" not in node.kwargs:
-            tensors += [node.kwargs[key] for key in ("batch1", "batch2", "other", "mat2") if key in node.kwargs]
+            tensors += [
+                node.kwargs[key] for key in ("batch1", "batch2", "other", "mat2") if key in node.kwargs
+            ]
             tensors, equation = tensors[-2:], "...mk,...kn->...mn"
         else:
             return None
@@ -48,7 +50,12 @@ class Product(NamedTuple):
         ranks = [value(x).ndim - len(term.replace("...", "")) for x, term in zip((*tensors, node), terms)]
         a, b, result = (term.replace("...", spare[:rank][::-1]) for term, rank in zip(terms, ranks))
         summed = set(a + b) - set(result)
-        if min(ranks) < 0 or len(summed) != 1 or not summed <= set(a) & set(b) or any(len(set(x)) < len(x) for x in (a, b)):
+        if (
+            min(ranks) < 0
+            or len(summed) != 1
+            or not summed <= set(a) & set(b)
+            or any(len(set(x)) < len(x) for x in (a, b))
+        ):
             return None
         return Product(node, (tensors[0], tensors[1]), (a, b), result)
 
@@ -105,13 +112,22 @@ def _same_rows(a: torch.Tensor, b: torch.Tensor) -> bool:
 def _drops_last_column(node: Node) -> bool:
     old, new, key = value(node.args[0]), value(node), node.args[1]
     last = key[-1] if isinstance(key, tuple) else None
-    return isinstance(last, slice) and not last.start and same_shape([*new.shape[:-1], new.shape[-1] + 1], old.shape)
+    return (
+        isinstance(last, slice)
+        and not last.start
+        and same_shape([*new.shape[:-1], new.shape[-1] + 1], old.shape)
+    )
 
 
 def _logits(softmax: Node) -> tuple[Node, Node]:
     """The softmax's input and its reader, past a subtraction of the row's maximum, which changes nothing."""
     node = latest(softmax.args[0], softmax)  # type: ignore[arg-type]
-    if name_of(node) in ("sub", "isub", "sub_") and len(node.args) == 2 and not node.kwargs and is_tensor(peak := node.args[1]):
+    if (
+        name_of(node) in ("sub", "isub", "sub_")
+        and len(node.args) == 2
+        and not node.kwargs
+        and is_tensor(peak := node.args[1])
+    ):
         while name_of(peak) in ("detach", "values", "getitem", "unsqueeze"):
             peak = peak.args[0]
         is_row = same_shape(value(node.args[1]).shape, [*value(node).shape[:-1], 1])
@@ -138,7 +154,11 @@ def _between(first: Node, last: Node) -> set[Node]:
     found, node = {first}, first
     while node is not last:
         node = node.next
-        if is_tensor(node) and _same_rows(value(node), value(first)) and not found.isdisjoint(node.all_input_nodes):
+        if (
+            is_tensor(node)
+            and _same_rows(value(node), value(first))
+            and not found.isdisjoint(node.all_input_nodes)
+        ):
             found.add(node)
     return found
 
@@ -150,7 +170,9 @@ def _is_read_elsewhere(chain: list[Node], product: Node) -> bool:
         node = pending.pop()
         if node.op == "output":
             return True
-        pending += [user for user in node.users if user not in seen and value(user) is not None and not _is_size(user)]
+        pending += [
+            user for user in node.users if user not in seen and value(user) is not None and not _is_size(user)
+        ]
         pending += [user for user in node.users if user.op == "output"]
         seen.update(node.users)
     return False
@@ -231,7 +253,9 @@ def _fused(
     lifter.known[first.node] = lambda index: _raw_score(lifter, first, index, lead)
     lifter.required = _between(first.node, logits[1])
     carries_gradient = value(first.node).requires_grad
-    if not is_traceable(first.node) or any(value(x).requires_grad < carries_gradient for x in lifter.required):
+    if not is_traceable(first.node) or any(
+        value(x).requires_grad < carries_gradient for x in lifter.required
+    ):
         raise Opaque
     score = lifter.operand(*logits, lifter.within(logits[0], (*batch_and_head(lifter, lead), Q, KV)))
 
@@ -241,7 +265,12 @@ def _fused(
     tensors = []
     for (product, side, tokens), last in zip(sides, (first.summed, first.summed, width)):
         batch = first.result[:-2] if product is first else weight_labels[:-2]
-        x = _arranged(build, lifter.snapshot(product.operands[side], product.node), product.labels[side], batch + tokens + last)
+        x = _arranged(
+            build,
+            lifter.snapshot(product.operands[side], product.node),
+            product.labels[side],
+            batch + tokens + last,
+        )
         if not same_shape(product.size(batch), lead):
             shape = value(x).shape[-2:]
             x = build.reshape(build(aten.expand.default, x, [*product.size(batch), *shape]), [*lead, *shape])
@@ -260,7 +289,11 @@ def _raw_score(lifter: ScoreLifter, product: Product, index: Index, lead: list[S
     for entry, size in zip(index[:-2], value(product.node).shape):
         flat = apply("add", apply("mul", flat, lifter.number(size)), entry)
     flat, tensors, sizes = lifter.collect(flat)
-    if tensors or index[-2:] != lifter.within(product.node, index[:-2] + (Q, KV))[-2:] or flat.variables - {"b", "h"}:
+    if (
+        tensors
+        or index[-2:] != lifter.within(product.node, index[:-2] + (Q, KV))[-2:]
+        or flat.variables - {"b", "h"}
+    ):
         raise Opaque
     with internals.real_tensors():
         batch, heads = (math.prod(map(internals.hint, part)) for part in (lead[:1], lead[1:]))

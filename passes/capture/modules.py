@@ -78,9 +78,15 @@ def expand(site: Site) -> bool:
         return False
     result = value(node) if is_tensor(node) else value(node)[0]
     # Dynamo does not record autocast on a node, but the types of its operands and result betray it.
-    is_cast = any(value(x).dtype != result.dtype for x in floats if value(x).ndim == 2 and x.op == "placeholder")
-    with torch.autocast(result.device.type, result.dtype if is_cast else None, enabled=is_cast, cache_enabled=False):
-        results = site.build.inline(lambda args, kwargs: body(*args, **kwargs), node.args, node.kwargs, pre_dispatch=True)
+    is_cast = any(
+        value(x).dtype != result.dtype for x in floats if value(x).ndim == 2 and x.op == "placeholder"
+    )
+    with torch.autocast(
+        result.device.type, result.dtype if is_cast else None, enabled=is_cast, cache_enabled=False
+    ):
+        results = site.build.inline(
+            lambda args, kwargs: body(*args, **kwargs), node.args, node.kwargs, pre_dispatch=True
+        )
     if is_tensor(node):
         site.replace(node, results)
     else:

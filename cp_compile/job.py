@@ -1,0 +1,113 @@
+"""One Dynamo graph on its way to the compiler: attention captured, and the graph's edge marked."""
+
+from __future__ import annotations
+
+import dataclasses
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch.fx import Graph, GraphModule, Node
+
+from cp_compile import compiler, ops, options, regions
+from cp_compile import torch_internals as internals
+from cp_compile.agreement import fingerprint
+from cp_compile.attention.spec import Machine
+from cp_compile.collectives import Group
+from cp_compile.options import Settings
+from cp_compile.passes import boundaries
+from cp_compile.passes.capture import Preferences, capture
+from cp_compile.passes.capture.scores import name_of
+from cp_compile.passes.factors import Axes
+from cp_compile.passes.nodes import is_tensor, value
+from cp_compile.passes.pipeline import Pipeline, show
+from cp_compile.runtime import Input
+from cp_compile.sharded import ShardedTensor
+
+#: Settings that a graph has one of, even if a decorator within it sets them.
+_PER_GRAPH = ("mesh", "outputs", "compiler", "gather_timeout")
+
+
+def all_nodes(module: GraphModule) -> list[Node]:
+    return [node for each in module.modules() if isinstance(each, GraphModule) for node in each.graph.nodes]
+
+
+def device_of(graph: Graph) -> torch.device:
+    devices = [value(node).device for node in graph.nodes if is_tensor(node)]
+    return next((device for device in devices if device.type != "cpu"), torch.device("cpu"))
+
+
+def settings_for(module: GraphModule, given: Mapping[str, Any]) -> Settings:
+    found: dict[str, Any] = {}
+    for node in all_nodes(module):
+        for name, x in regions.options_at(node).items():
+            if name in _PER_GRAPH and found.setdefault(name, x) != x:
+                raise ValueError(
+                    f"cp_compile: decorators in one graph set {name} to both {found[name]!r} and {x!r}. Give them one value."
+                )
+    return dataclasses.replace(options.resolve(given), **found)
+
+
+class Job:
+    def __init__(
+        self, module: GraphModule, inputs: list[Any], settings: Settings, group: Group, ranks_per_node: int
+    ) -> None:
+        self.module, self.inputs, self.settings, self.group = module, inputs, settings, group
+        self.device, self._ranks_per_node = device_of(module.graph), ranks_per_node
+        has_attention = capture(module, Preferences(group.size, self._preferences))
+        escaping = boundaries.escaping_inputs(module.graph)
+        placeholders = module.graph.find_nodes(op="placeholder")
+        self.signature = [
+            self._accept(number, node, node in escaping) for number, node in enumerate(placeholders)
+        ]
+        takes_shards = any(x.stays_sharded for x in self.signature)
+        self.is_parallel = group.size > 1 and (has_attention or takes_shards)
+        show("capture", module.graph)
+
+        self._trains = [is_tensor(x) and value(x).requires_grad for x in boundaries.outputs_of(module.graph)]
+        # A finished inference call gives plain tensors, so that ``if rank == 0: save(out)`` works.
+        is_finished = not any(self._trains) and internals.ends_in_return(module) and not takes_shards
+        self._gathers_outputs = settings.outputs == "full" or (settings.outputs == "auto" and is_finished)
+
+    def _preferences(self, node: Node) -> tuple[str, str, Machine]:
+        settings = dataclasses.replace(self.settings, **regions.options_at(node))
+        return settings.strategy, settings.kernel, settings.machine(self.device, self._ranks_per_node)
+
+    def _accept(self, number: int, node: Node, escapes: bool) -> Input:
+        """AOTAutograd never sees a `ShardedTensor`: it gets the shard, or the whole tensor."""
+        fake, name = value(node), internals.source_name(node)
+        if not isinstance(fake, ShardedTensor):
+            return Input(name, internals.is_module_state(node))
+        edge, group, is_whole = fake.__tensor_flatten__()[1]
+        stays = not (is_whole or escapes) and group == self.group and group.size > 1
+        stays = stays and Axes(group).is_long(edge.length(fake))
+        with internals.detect_fake_mode(self.inputs):
+            example = torch.empty_strided(fake.shape, fake.stride(), dtype=fake.dtype, device=fake.device)
+            if stays:
+                example = ops.to_local(example, *edge, edge.length(fake), group.size, group.rank)
+                boundaries.take_shard(self.module.graph, node, edge, group)
+            # A leaf could not be written to.
+            self.inputs[number] = example.requires_grad_(fake.requires_grad).clone()
+        return Input(name, is_sharded=True, stays_sharded=stays)
+
+    def pipeline(self) -> Pipeline:
+        """Cheap values that need no gradient, such as rotary tables, leave the graph whole."""
+        return Pipeline(
+            self.group,
+            lambda output, anchored: not self._gathers_outputs and (anchored or self._trains[output]),
+        )
+
+    def fingerprint(self) -> int:
+        """The same on all ranks that run the same program."""
+        calls = [
+            (
+                node.op,
+                name_of(node),
+                node.args[:5] if node.target is ops.from_local else node.args,
+                node.kwargs,
+            )
+            for node in all_nodes(self.module)
+        ]
+        text = re.sub(r"index=\d+|cuda:\d+|0x[0-9a-f]+", "", repr(calls))
+        return fingerprint((text, self.settings.outputs, self.settings.compiler, compiler.source_hash()))
