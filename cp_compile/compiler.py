@@ -49,7 +49,6 @@ def with_inductor(
     return internals.compile_fx(module, inputs, config_patches=options | ours)  # type: ignore[return-value]
 
 
-@internals.enable_python_dispatcher()
 def without_inductor(module: GraphModule, inputs: Sequence[Any], run: JointPass) -> Callable[..., Any]:
     """The same graphs that Inductor would get, run op by op."""
 
@@ -58,7 +57,7 @@ def without_inductor(module: GraphModule, inputs: Sequence[Any], run: JointPass)
         joint.recompile()
         return joint
 
-    return internals.aot_autograd(
+    compile_graph = internals.aot_autograd(
         fw_compiler=lambda graph, _: internals.make_boxed_func(graph),
         inference_compiler=lambda graph, _: internals.make_boxed_func(prepared(graph)),
         partition_fn=lambda joint, *args, **kwargs: internals.min_cut_rematerialization_partition(
@@ -66,7 +65,9 @@ def without_inductor(module: GraphModule, inputs: Sequence[Any], run: JointPass)
         ),
         decompositions=internals.select_decomp_table(),
         keep_inference_input_mutations=True,
-    )(module, inputs)
+    )
+    with internals.enable_python_dispatcher():
+        return compile_graph(module, inputs)
 
 
 class _Seen(BaseException):

@@ -30,9 +30,8 @@ class AttentionReport:
     plan: Plan = field(repr=False, compare=False)
 
     @staticmethod
-    def of(source: str, plan: Plan, backward_passes: int, is_exact: bool, ranks: int) -> AttentionReport:
+    def of(source: str, plan: Plan, sent: np.ndarray, is_exact: bool, ranks: int) -> AttentionReport:
         cost, call = plan.cost, plan.call
-        sent = np.broadcast_to(cost.forward_bytes + backward_passes * cost.backward_bytes, ranks)
         mask = "none" if plan.masking.visible is expr.TRUE else repr(plan.masking.visible)
         return AttentionReport(
             source,
@@ -40,7 +39,7 @@ class AttentionReport:
             float(plan.problem.work.sum() / (call.widths.batch * call.q_length * call.kv_length)),
             _name(cost) if call.group.size > 1 else "whole",
             _reason(plan),
-            tuple(sent.tolist()),
+            tuple(np.broadcast_to(sent, ranks).tolist()),
             tuple(np.broadcast_to(cost.pairs, ranks).astype(int).tolist()),
             cost.visiting_bytes,
             plan,

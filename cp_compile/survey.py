@@ -19,7 +19,7 @@ from cp_compile.attention import ops as attention_ops
 from cp_compile.attention.plan import Plan
 from cp_compile.attention.spec import Spec
 from cp_compile.collectives import Group
-from cp_compile.job import Job, device_of, settings_for
+from cp_compile.job import Job, all_nodes, device_of, settings_for
 from cp_compile.layout import Shard
 from cp_compile.passes import boundaries
 from cp_compile.passes.masks import attention_calls
@@ -107,7 +107,7 @@ class _Survey:
             )
 
         with boundaries.probed_outputs(module):
-            compiler.inspect(module, job.inputs, look)
+            compiler.inspect(module, _off_meta(module, job.inputs), look)
 
         @torch.compiler.disable
         def run(*args: Any) -> list[Any]:
@@ -146,7 +146,10 @@ class _Survey:
             named = arguments(node)
             spec, group = Spec.from_text(named["spec"]), self.group if named["group"] else Group()
             given = values(
-                [named[name] for name in ("q", "k", "v", "scalars", "spec", "q_layout", "kv_layout")]
+                [
+                    named[name]
+                    for name in ("q", "k", "v", "operands", "scalars", "spec", "q_layout", "kv_layout")
+                ]
             )
             call = attention_ops.describe(*given, group)._replace(device=torch.device("cpu"))
             needed = attention_ops.mask_operands(spec)
@@ -154,10 +157,10 @@ class _Survey:
             key = call, attention_ops.digest_of([x for x in operands if x is not None])
             if key not in self._plans:
                 self._plans[key] = Plan(call, operands)
+            plan = self._plans[key]
+            sent = plan.cost.forward_bytes + sum(_backward_bytes(x, plan) for x in backwards)
             is_exact = all(operands[i] is not None for i in needed)
-            explanation.attention.append(
-                AttentionReport.of(source_line(node), self._plans[key], len(backwards), is_exact, ranks)
-            )
+            explanation.attention.append(AttentionReport.of(source_line(node), plan, sent, is_exact, ranks))
         for node in graph.nodes:
             if node.target in (ops.gather, ops.reshard):
                 explanation.other_bytes += _moved_bytes(node, ranks)
@@ -165,6 +168,33 @@ class _Survey:
                 explanation.reduced_bytes += sum(
                     x.numel() * collectives.reduced_dtype(x.dtype).itemsize for x in value(node)[:-1]
                 )
+
+
+def _off_meta(module: GraphModule, inputs: Sequence[Any]) -> list[Any]:
+    """Trace on fake CPU tensors. On the meta device, some ops lose their derivative."""
+    fake_mode, meta, cpu = internals.detect_fake_mode(inputs), torch.device("meta"), torch.device("cpu")
+
+    def moved(x: Any) -> Any:
+        if isinstance(x, Tensor) and x.is_meta:
+            with fake_mode:
+                like = torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=cpu)
+                return like.requires_grad_(x.requires_grad).clone()
+        return cpu if isinstance(x, torch.device | str) and x in (meta, "meta") else x
+
+    for node in all_nodes(module):
+        node.args, node.kwargs = torch.fx.node.map_aggregate((node.args, node.kwargs), moved)
+    for each in module.modules():
+        each.recompile()
+    return list(map(moved, inputs))
+
+
+def _backward_bytes(node: Node, plan: Plan) -> np.ndarray:
+    named = arguments(node)
+    moving = [value(named["operands"][i]) for i in named["wanted"] if i in plan.call.spec.row_operands]
+    row_bytes = (
+        sum(x.numel() for x in moving) * value(named["lse"]).element_size() // value(named["q"]).shape[2]
+    )
+    return plan.cost.backward_bytes(named["grad_lse"] is not None, row_bytes)
 
 
 def _moved_bytes(node: Node, ranks: int) -> np.ndarray:

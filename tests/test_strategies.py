@@ -27,7 +27,7 @@ def _run(mask, length=613, shape=None, **options):
     record = check(PROGRAMS[mask], *qkv(length, **shape or {"kv_heads": 2}), mask_data(length), **options)
     assert counters["stats"]["unique_graphs"] == 1
     (plan,) = record.attention
-    assert record.attention_bytes == (plan.cost.forward_bytes + plan.cost.backward_bytes)[group().rank()]
+    assert record.attention_bytes == (plan.cost.forward_bytes + plan.cost.backward_bytes())[group().rank()]
     return plan.cost
 
 

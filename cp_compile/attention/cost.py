@@ -12,8 +12,12 @@ from cp_compile.attention.spec import Machine
 
 #: A rank may hold visiting tensors of up to this many times its own q, k, v and out.
 MEMORY_LIMIT = 4
+#: The model cannot tell apart times within this ratio, so the fewest bytes decide among them.
+RESOLUTION = 1.05
 #: Matrix products per query-key pair: two forward and five backward.
 _PRODUCTS = 7
+#: Exchanges per transfer: two tensors out, again in the backward pass, and their gradients back.
+_EXCHANGES = 6
 
 
 @dataclass(frozen=True)
@@ -24,76 +28,85 @@ class Widths:
     key: int
     value: int
     item_bytes: int
+    row_bytes: int = 0  # of the operands that travel with each query, over all heads
 
     def bytes_of(self, entries: int, statistics: int = 0) -> int:
         return self.batch * (entries * self.item_bytes + statistics * max(4, self.item_bytes))
 
 
-@dataclass(frozen=True, eq=False)
 class Cost:
     """Arrays are by rank. Bytes and pairs are counted; seconds, for forward and backward, are modelled."""
 
-    schedule: Schedule
-    forward_bytes: np.ndarray
-    backward_bytes: np.ndarray
-    pairs: np.ndarray  # over all heads
-    visiting_bytes: int
-    fits: bool
-    rounds: int
-    seconds: float
+    def __init__(self, plan: Schedule, problem: Problem, widths: Widths, machine: Machine) -> None:
+        self.schedule, self._problem, self._widths, self._machine = plan, problem, widths, machine
+        self.rounds = int(plan.rounds.max()) + 1
+        reads = [[key_heads(part, problem) for part in stage] for stage in plan.stages]
+        if self.rounds == 1:  # stages that read the same K/V heads share one transfer
+            reads = [stage for stage, _ in itertools.groupby(reads)]
+        heads, kv_heads = (np.array([list(map(len, stage)) for stage in x]) for x in (plan.stages, reads))
+        self._heads = heads.sum(0)[:, None]
+        self.pairs = (plan.work * self._heads).sum(1)
 
+        # What travels, as (taker, owner).
+        remote = 1 - np.eye(problem.ranks, dtype=np.int64)
+        queries, keys = (
+            cells.by_owner(wanted * cells.sizes).astype(np.int64) * remote
+            for cells, wanted in ((problem.queries, plan.queries), (problem.keys, plan.keys))
+        )
+        self._rows, self._queries = queries * (heads > 0).sum(0)[:, None], queries * self._heads
+        self._q, self._out = widths.bytes_of(widths.key), widths.bytes_of(widths.value, 1)
+        kv = widths.bytes_of(widths.key + widths.value)
+        self._kv_bytes = keys * kv_heads.sum(0)[:, None] * kv
 
-def estimate(plan: Schedule, problem: Problem, widths: Widths, machine: Machine) -> Cost:
-    ranks, remote = problem.ranks, 1 - np.eye(problem.ranks)
-    node = np.arange(ranks) // problem.ranks_per_node
-    speed = np.where(node[:, None] == node, machine.intra_node_bandwidth, machine.inter_node_bandwidth)
+        outward = (self._queries * self._q + self._rows * widths.row_bytes + self._kv_bytes).sum(0)
+        self._outward, self.forward_bytes = outward, outward + self._queries.sum(1) * self._out
+        q_length, kv_length = problem.queries.borders[-1], problem.keys.borders[-1]
+        if problem.queries.owners is None:  # every rank gets every partial result
+            self.forward_bytes += (problem.ranks - 1) * problem.heads * q_length * self._out
 
-    def transfer(volume: np.ndarray) -> float:
-        time = volume / speed
-        return max(time.sum(0).max(), time.sum(1).max()) + 6 * machine.latency if volume.any() else 0.0
+        by_round = [self._kv_bytes * (plan.rounds == number) for number in range(self.rounds)]
+        largest = max(x.sum(1).max() for x in by_round)
+        at_once = min(self._kv_bytes.sum(1).max(), 2 * largest // len(reads))
+        self.visiting_bytes = int(self._queries.sum(1).max() * (self._q + self._out) + at_once)
+        own = q_length * problem.heads * (self._q + self._out) + kv_length * problem.kv_heads * kv
+        self.fits = bool(self.visiting_bytes * problem.ranks <= MEMORY_LIMIT * own)
+        self.seconds = self._seconds(by_round)
 
-    # Tokens times heads, as (taker, owner). Stages that read the same K/V heads share one transfer.
-    heads = np.sum([[len(part) for part in stage] for stage in plan.stages], 0)[:, None]
-    reads = [[key_heads(part, problem) for part in stage] for stage in plan.stages]
-    kv_heads = np.sum([[len(part) for part in stage] for stage, _ in itertools.groupby(reads)], 0)[:, None]
-    rounds = int(plan.rounds.max()) + 1
-    if rounds > 1:
-        kv_heads = np.sum([[len(part) for part in stage] for stage in reads], 0)[:, None]
-    queries = problem.queries.by_owner(plan.queries * problem.queries.sizes) * remote * heads
-    keys = problem.keys.by_owner(plan.keys * problem.keys.sizes) * remote * kv_heads
+    def backward_bytes(self, has_lse_gradient: bool = False, row_gradient_bytes: int = 0) -> np.ndarray:
+        upstream = self._widths.bytes_of(2 * self._widths.value, 1 + has_lse_gradient)
+        gradients = self._queries * self._q + self._rows * row_gradient_bytes + self._kv_bytes
+        return self._outward + self._queries.sum(0) * upstream + gradients.sum(1)
 
-    q, out = widths.bytes_of(widths.key), widths.bytes_of(widths.value, 1)
-    upstream, kv = widths.bytes_of(2 * widths.value, 1), widths.bytes_of(widths.key + widths.value)
-    sent, taken = queries.sum(0), queries.sum(1)
-    forward = sent * q + taken * out + keys.sum(0) * kv
-    backward = sent * (q + upstream) + taken * q + (keys.sum(0) + keys.sum(1)) * kv
-    if problem.queries.owners is None and ranks > 1:
-        forward = forward + (ranks - 1) * problem.heads * problem.queries.borders[-1] * out
+    def _transfer(self, volume: np.ndarray) -> float:
+        machine, node = self._machine, np.arange(self._problem.ranks) // self._problem.ranks_per_node
+        time = volume / np.where(
+            node[:, None] == node, machine.intra_node_bandwidth, machine.inter_node_bandwidth
+        )
+        return (
+            max(time.sum(0).max(), time.sum(1).max()) + _EXCHANGES * machine.latency if volume.any() else 0.0
+        )
 
-    # A round's keys arrive during the round before it. Of several stages, only one waits for its queries.
-    rate = _PRODUCTS * (widths.key + widths.value) / machine.flops
-    compute = [(plan.work * (plan.rounds == r) * heads).sum(1).max() * rate for r in range(rounds)]
-    visiting = [keys * (plan.rounds == r) * kv for r in range(rounds)]
-    moves = [transfer(3 * volume) for volume in visiting]
-    stages = len(plan.stages)
-    exposed = moves[0] + transfer(queries * (3 * q + out + upstream))
-    busy = sum(map(max, compute, [*moves[1:], 0.0]))
-    seconds = exposed / stages + max(busy, exposed * (1 - 1 / stages)) + (stages - 1) * 6 * machine.latency
-
-    held = int((taken * (q + out)).max() + min(rounds, 2) * max(x.sum(1).max() for x in visiting) / stages)
-    if plan.strategy == "all_gather":
-        held = int((taken * (q + out) + keys.sum(1) * kv).max())
-    own = (
-        problem.queries.borders[-1] * problem.heads * (q + out)
-        + problem.keys.borders[-1] * problem.kv_heads * kv
-    )
-    fits = bool(held <= MEMORY_LIMIT * own / ranks)
-    pairs = (plan.work * heads).sum(1)
-    return Cost(plan, forward.astype(np.int64), backward.astype(np.int64), pairs, held, fits, rounds, seconds)
+    def _seconds(self, kv_by_round: list[np.ndarray]) -> float:
+        plan, stages = self.schedule, len(self.schedule.stages)
+        rate = _PRODUCTS * (self._widths.key + self._widths.value) / self._machine.flops
+        work = (
+            np.array([(plan.work * (plan.rounds == i) * self._heads).sum(1) for i in range(self.rounds)])
+            * rate
+        )
+        # A round's keys arrive during the round before it, so a rank can be one round ahead of the others.
+        moves = [self._transfer(3 * volume) for volume in kv_by_round]
+        busy = sum(work[i : i + 2].sum(0).max() for i in range(0, self.rounds, 2))
+        busy += sum(max(0.0, move - before.max()) for move, before in zip(moves[1:], work))
+        # Of several stages, only one waits for its queries and first keys.
+        start = moves[0] + self._transfer(
+            3 * (self._queries * (self._q + self._out) + self._rows * self._widths.row_bytes)
+        )
+        waits = start / stages + (stages - 1) * _EXCHANGES * self._machine.latency
+        return float(waits + max(busy, start - start / stages))
 
 
 def candidates(strategy: str, problem: Problem, widths: Widths, machine: Machine) -> list[Cost]:
-    """The schedules that `strategy` allows, best first. Of two equals the simpler comes first."""
+    """The schedules that `strategy` allows, best first."""
     if problem.queries.owners is None:
         names = ["queries"]
     elif problem.keys.owners is None:
@@ -105,8 +118,11 @@ def candidates(strategy: str, problem: Problem, widths: Widths, machine: Machine
         names += ["hybrid"] * (1 < problem.ranks_per_node < problem.ranks)
     costs = []
     for name in names:
-        costs.append(estimate(schedule(name, problem), problem, widths, machine))
+        costs.append(Cost(schedule(name, problem), problem, widths, machine))
         pairs = costs[-1].pairs
-        if name not in ("queries", "all_to_all") and pairs.max() > 1.05 * pairs.mean():
-            costs.append(estimate(schedule(name, problem, balanced=True), problem, widths, machine))
-    return sorted(costs, key=lambda cost: (not cost.fits, cost.seconds))
+        if name not in ("queries", "all_to_all") and pairs.max() > RESOLUTION * pairs.mean():
+            costs.append(Cost(schedule(name, problem, balanced=True), problem, widths, machine))
+    costs.sort(key=lambda cost: (not cost.fits, cost.seconds))
+    close = [x for x in costs if x.fits == costs[0].fits and x.seconds <= RESOLUTION * costs[0].seconds]
+    best = min(close, key=lambda cost: cost.forward_bytes.sum())
+    return [best, *(cost for cost in costs if cost is not best)]

@@ -30,6 +30,7 @@ def describe(
     q: Tensor,
     k: Tensor,
     v: Tensor,
+    operands: Sequence[Tensor],
     scalars: Sequence[int],
     spec: str,
     q_layout: Sequence[int],
@@ -38,11 +39,11 @@ def describe(
 ) -> Call:
     rows, columns = (Layout.decode(numbers) if numbers else None for numbers in (q_layout, kv_layout))
     lengths = rows.length if rows else q.shape[2], columns.length if columns else k.shape[2]
-    widths = Widths(q.shape[0], q.shape[3], v.shape[3], q.element_size())
+    parsed = Spec.from_text(spec)
+    row_bytes = sum(operands[i].numel() * operands[i].element_size() for i in parsed.row_operands)
+    widths = Widths(q.shape[0], q.shape[3], v.shape[3], q.element_size(), row_bytes // max(q.shape[2], 1))
     heads = q.shape[1], k.shape[1]
-    return Call(
-        Spec.from_text(spec), group, rows, columns, *lengths, *heads, widths, tuple(scalars), q.device
-    )
+    return Call(parsed, group, rows, columns, *lengths, *heads, widths, tuple(scalars), q.device)
 
 
 def mask_operands(spec: Spec) -> list[int]:
@@ -62,7 +63,7 @@ def digest_of(operands: Sequence[Tensor]) -> tuple[int, ...]:
 
 def _start(*args: Any) -> Attention:
     q, k, v, operands, scalars, seed, spec, q_layout, kv_layout, group, digest, _ = args
-    call = describe(q, k, v, scalars, spec, q_layout, kv_layout, Group.named(group))
+    call = describe(q, k, v, operands, scalars, spec, q_layout, kv_layout, Group.named(group))
     plan = plan_for(call, operands, () if digest is None else tuple(digest.tolist()))
     return Attention(plan, q, k, v, operands, seed)
 

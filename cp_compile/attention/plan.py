@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import math
 from collections.abc import Sequence
@@ -81,7 +82,9 @@ class Plan:
         machine, ranks = call.spec.machine, call.group.size
         node = min(machine.ranks_per_node, ranks)
         self.problem = Problem(ranks, node, call.heads, call.kv_heads, queries, keys, work)
-        self.candidates = cost.candidates(call.spec.strategy, self.problem, call.widths, machine)
+        levels = 0 if self.sunk_rows is None else call.heads * call.widths.bytes_of(0, 1)
+        widths = dataclasses.replace(call.widths, row_bytes=call.widths.row_bytes + levels)
+        self.candidates = cost.candidates(call.spec.strategy, self.problem, widths, machine)
         self.cost = self.candidates[0]
 
     def _mask(self, predicate: Expr | None = None, operands: Sequence[Tensor | None] | None = None) -> Mask:
