@@ -5,7 +5,7 @@ PYTHON := $(VENV)/bin/python
 LAUNCH := $(PYTHON) -m torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc-per-node $(RANKS)
 export GLOO_SOCKET_IFNAME ?= $(if $(filter Darwin,$(shell uname)),lo0,lo)
 
-.PHONY: demo test lint bench
+.PHONY: demo test lint bench gpu
 
 demo: $(VENV)/installed
 	OMP_NUM_THREADS=1 $(LAUNCH) examples/demo.py
@@ -27,3 +27,8 @@ $(VENV)/installed: pyproject.toml
 	python3 -m venv $(VENV)
 	$(PYTHON) -m pip install --editable '.[dev]'
 	touch $@
+
+# For a GPU machine that already has torch, triton and pytest. It installs nothing.
+gpu:
+	PYTHONPATH=. python3 -m pytest tests/test_gpu.py tests/test_triton_kernels.py tests/test_matmul_kernel.py
+	PYTHONPATH=. python3 benchmarks/kernels.py

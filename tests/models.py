@@ -2,11 +2,12 @@
 
 import torch
 import torch.nn.functional as F
-import transformers
 from torch import nn
 
 
 def causal_lm(family="Llama", **changes):
+    import transformers  # a GPU machine may lack it, and the GPU tests do without
+
     config = getattr(transformers, f"{family}Config")(
         **{
             "vocab_size": 24,

@@ -11,6 +11,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 import cp_compile
 from cp_compile.attention import engine
+from cp_compile.backend import backend
 from cp_compile.passes.pipeline import Pipeline
 from cp_compile.torch_internals import hint
 
@@ -79,7 +80,7 @@ def recording():
 def cp(program, fullgraph=True, dynamic=None, **options):
     """Strict, and by default without Inductor, whose C++ builds would make the suite too slow."""
     options = {"strict": True, "compiler": "eager"} | options
-    return torch.compile(program, backend="cp", fullgraph=fullgraph, dynamic=dynamic, options=options)
+    return torch.compile(program, backend=backend, fullgraph=fullgraph, dynamic=dynamic, options=options)
 
 
 def results(program, args, kwargs=None, parameters=()):
@@ -95,7 +96,7 @@ def results(program, args, kwargs=None, parameters=()):
     leaves = {name: x for name, x in (leaves | dict(parameters)).items() if x.requires_grad}
     if outputs := [x for x in outputs if x.requires_grad]:
         generator = torch.Generator().manual_seed(1)
-        upstream = [torch.randn(x.shape, generator=generator).to(x.dtype) for x in outputs]
+        upstream = [torch.randn(x.shape, generator=generator).to(x.device, x.dtype) for x in outputs]
         grads = torch.autograd.grad(outputs, list(leaves.values()), upstream, materialize_grads=True)
         found |= {f"gradient of {name}": grad for name, grad in zip(leaves, grads)}
     return found

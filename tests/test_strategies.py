@@ -5,8 +5,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 from oracle import check, qkv
+from programs import mask_data, masked_attention
 from ranks import group
-from test_masks import mask_data, masked_attention
 from torch._dynamo.utils import counters
 from torch.distributed.device_mesh import DeviceMesh
 
