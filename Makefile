@@ -31,4 +31,4 @@ $(VENV)/installed: pyproject.toml
 # For a GPU machine that already has torch, triton and pytest. It installs nothing.
 gpu:
 	PYTHONPATH=. python3 -m pytest tests/test_gpu.py tests/test_triton_kernels.py tests/test_matmul_kernel.py
-	PYTHONPATH=. python3 benchmarks/kernels.py
+	PYTHONPATH=. python3 benchmarks/gpu.py

@@ -1,6 +1,6 @@
 """Our attention on one GPU, kernel by kernel, beside SDPA and compiled flex attention. Forward and backward.
 
-python benchmarks/kernels.py
+python benchmarks/gpu.py
 """
 
 import functools
