@@ -3,6 +3,7 @@
 from cp_compile.decorator import context_parallel
 from cp_compile.errors import FallbackError, RankMismatchError, ShardingWarning
 from cp_compile.options import config
+from cp_compile.passes.custom_rules import register_rule
 from cp_compile.report import Explanation
 from cp_compile.sharded import ShardedTensor, full, shard
 from cp_compile.survey import explain
@@ -17,5 +18,6 @@ __all__ = [
     "context_parallel",
     "explain",
     "full",
+    "register_rule",
     "shard",
 ]

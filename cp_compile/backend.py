@@ -17,6 +17,7 @@ from cp_compile.mesh import find_group
 from cp_compile.options import is_ours, parse, resolve, unknown_option
 from cp_compile.passes import boundaries
 from cp_compile.passes.capture.scores import name_of
+from cp_compile.passes.custom_rules import EQUATIONS
 from cp_compile.passes.nodes import source_line
 from cp_compile.passes.pipeline import Pipeline
 from cp_compile.runtime import CompiledGraph
@@ -69,7 +70,7 @@ def backend(
         compiled = compiler.without_inductor(module, job.inputs, partition)
     else:
         compiled = compiler.with_inductor(
-            module, job.inputs, partition, repr((group, settings.strict)), theirs
+            module, job.inputs, partition, repr((group, settings.strict, EQUATIONS)), theirs
         )
     if group.size > 1:
         _warn_if_sharding_stops(job)

@@ -13,6 +13,7 @@ from torch import Tensor
 from cp_compile.layout import Layout, Shard
 from cp_compile.torch_internals import resolve_process_group
 
+_COMBINE: dict[str, Callable[..., Tensor]] = {"max": torch.amax, "min": torch.amin, "prod": torch.prod}
 #: Checks that must pass before a group's next collective, by group name. See `Group.settle`.
 _preconditions: dict[str, Callable[[], None]] = {}
 
@@ -147,5 +148,8 @@ def all_reduce(group: Group, tensors: Sequence[Tensor], op: str) -> list[Tensor]
     slots = unpack(flat, shapes)
     for slot, x in zip(slots, tensors):
         slot.copy_(x)
-    dist.all_reduce(flat, getattr(dist.ReduceOp, op.upper()), group.process_group)
+    if op == "sum":
+        dist.all_reduce(flat, dist.ReduceOp.SUM, group.process_group)
+    else:  # the backends' own maximum drops NaNs
+        flat.copy_(_COMBINE[op](torch.stack(all_gather(group, flat)()), 0))
     return [slot.to(dtype, copy=True) for slot in slots]

@@ -104,7 +104,7 @@ class Job:
             (
                 node.op,
                 name_of(node),
-                node.args[:5] if node.target is ops.from_local else node.args,
+                node.args[:4] if node.target is ops.from_local else node.args,
                 node.kwargs,
             )
             for node in all_nodes(self.module)

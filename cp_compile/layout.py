@@ -93,6 +93,15 @@ class Layout:
         stops = [*self.stops[first:last], stop]
         return Layout.of([(owner, end - start) for owner, end in zip(self.owners[first:], stops)])
 
+    def scaled(self, factor: Size) -> Layout:
+        """With `factor` entries in the place of each token."""
+        return (
+            self if formula(factor) == 1 else Layout(self.owners, tuple(stop * factor for stop in self.stops))
+        )
+
+    def reversed(self) -> Layout:
+        return Layout.of([(owner, self.length - start) for owner, start, _ in list(self.runs())[::-1]])
+
     @functools.lru_cache(maxsize=64)  # noqa: B019
     def positions(self, rank: int, device: torch.device) -> Tensor:
         """Where each of the rank's tokens stands in the sequence. The result is shared: do not write to it."""
@@ -121,49 +130,48 @@ class Layout:
 
 @dataclass(frozen=True, eq=False)
 class Shard:
-    """Dimension `dim` is ``outer x sequence x inner``, and each rank holds its part of the sequence.
+    """Dimension `dim` is ``outer x sequence``, and each rank holds its part of the sequence.
 
-    The factors keep the sequence in sight through a view such as ``(B, S, D) -> (B * S, D)``.
+    `outer` keeps the sequence in sight through a view such as ``(B, S, D) -> (B * S, D)``.
     """
 
     dim: int
     layout: Layout
     outer: Size = 1
-    inner: Size = 1
 
     @property
     def is_plain(self) -> bool:
-        return formula(self.outer) == 1 and formula(self.inner) == 1
+        return formula(self.outer) == 1
 
     def at(self, dim: int) -> Shard:
-        return Shard(dim, self.layout, self.outer, self.inner)
+        return Shard(dim, self.layout, self.outer)
 
     def shape(self, shape: Sequence[Size], rank: int | None) -> list[Size]:
         """`shape` with the dimension as `rank` holds it, or whole if `rank` is None."""
         tokens = self.layout.length if rank is None else self.layout.size(rank)
-        return [*shape[: self.dim], self.outer * tokens * self.inner, *shape[self.dim + 1 :]]
+        return [*shape[: self.dim], self.outer * tokens, *shape[self.dim + 1 :]]
 
     def expose(self, x: Tensor, tokens: Size) -> Tensor:
         """A view of `x` with the sequence as its own dimension, the first."""
-        return x.unflatten(self.dim, (self.outer, tokens, self.inner)).movedim(self.dim + 1, 0)
+        return x.unflatten(self.dim, (self.outer, tokens)).movedim(self.dim + 1, 0)
 
     def take(self, whole: Tensor, rank: int) -> Tensor:
         """A contiguous copy of the rank's part."""
-        factored = whole.unflatten(self.dim, (self.outer, self.layout.length, self.inner))
+        factored = whole.unflatten(self.dim, (self.outer, self.layout.length))
         part = factored.index_select(self.dim + 1, self.layout.positions(rank, whole.device))
-        return part.flatten(self.dim, self.dim + 2).contiguous()
+        return part.flatten(self.dim, self.dim + 1).contiguous()
 
     def encode(self) -> list[Size]:
         """As an op's argument."""
-        return [self.dim, self.outer, self.inner, *self.layout.encode()]
+        return [self.dim, self.outer, *self.layout.encode()]
 
     @staticmethod
     def decode(numbers: Sequence[Size]) -> Shard:
-        dim, outer, inner, *layout = numbers
-        return Shard(dim, Layout.decode(layout), outer, inner)
+        dim, outer, *layout = numbers
+        return Shard(dim, Layout.decode(layout), outer)
 
     def _key(self) -> tuple[Any, ...]:
-        return self.dim, self.layout, formula(self.outer), formula(self.inner)
+        return self.dim, self.layout, formula(self.outer)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Shard) and self._key() == other._key()

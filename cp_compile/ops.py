@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cp_compile import collectives, noise
+from cp_compile import collectives, noise, shuffle
 from cp_compile.collectives import Group
 from cp_compile.layout import Layout, Shard, Size, dim_order
 from cp_compile.torch_internals import OpOverload, lower_to_random
@@ -48,6 +48,16 @@ def _all_reduce(tensors: list[Tensor], op: str, group: str, token: Tensor | None
     return [*collectives.all_reduce(Group.named(group), tensors, op), new_token()]
 
 
+def _shuffle(
+    group: str, source: list[int], target: list[int], index: Tensor, is_padded: bool
+) -> shuffle.Shuffle:
+    return shuffle.Shuffle(Group.named(group), Shard.decode(source), Shard.decode(target), index, is_padded)
+
+
+def _fake_like_first(x: Tensor, *_: Any) -> list[Tensor]:
+    return [x.new_empty(x.shape), new_token()]
+
+
 gather = define(
     "gather(Tensor x, SymInt[] shard, str group, Tensor? token) -> Tensor[]",
     _gather,
@@ -63,6 +73,46 @@ all_reduce = define(
     _all_reduce,
     lambda tensors, *_: [*(x.new_empty(x.shape) for x in tensors), new_token()],
 )
+pull = define(
+    "pull(Tensor x, Tensor index, SymInt[] source, SymInt[] target, bool is_padded, int rank, str group,"
+    " Tensor? token) -> Tensor[]",
+    lambda x, index, source, target, is_padded, rank, group, token: [
+        _shuffle(group, source, target, index, is_padded).pull(x),
+        new_token(),
+    ],
+    lambda x, index, source, target, is_padded, rank, *_: [
+        x.new_empty(Shard.decode(target).at(source[0]).shape(x.shape, rank)),
+        new_token(),
+    ],
+)
+push = define(
+    "push(Tensor base, Tensor values, Tensor index, SymInt[] source, SymInt[] target, bool is_padded,"
+    " bool accumulate, str group, Tensor? token) -> Tensor[]",
+    lambda base, values, index, source, target, is_padded, accumulate, group, token: [
+        _shuffle(group, source, target, index, is_padded).push(base, values, accumulate),
+        new_token(),
+    ],
+    _fake_like_first,
+)
+scan = define(
+    "scan(Tensor x, SymInt[] shard, str name, str group, Tensor? token) -> Tensor[]",
+    lambda x, shard, name, group, token: [
+        shuffle.scan(Group.named(group), x, Shard.decode(shard), name),
+        new_token(),
+    ],
+    _fake_like_first,
+)
+COLLECTIVES = (gather, reshard, all_reduce, pull, push, scan)
+
+halo_index = define(
+    "halo_index(SymInt[] layout, int stride, int margin, SymInt padding) -> Tensor",
+    lambda layout, *geometry: shuffle.halo_index(Layout.decode(layout), *geometry),
+    lambda layout, stride, margin, padding: torch.empty(
+        shuffle.with_halo(Layout.decode(layout), stride, margin).length, dtype=torch.int64, device="cpu"
+    ),
+)
+#: A copy of `x` that is not ready before the token is.
+copy_after = define("copy_after(Tensor x, Tensor token) -> Tensor", *[lambda x, token: x.clone()] * 2)
 #: Float32 in [0, 1) for each index. Under Inductor it is Inductor's own generator, and fuses like it.
 uniform = define(
     "uniform(Tensor seed, Tensor index) -> Tensor",
@@ -78,9 +128,9 @@ token_after = define("token_after(Tensor x) -> Tensor", new_token, new_token)
 # other's derivative, and partitioning removes both.
 
 
-def edge_shard(dim: int, outer: int, inner: int, length: Size, ranks: int) -> Shard:
+def edge_shard(dim: int, outer: int, length: Size, ranks: int) -> Shard:
     """Between graphs, a sequence always has the zigzag layout of its own length."""
-    return Shard(dim, Layout.zigzag(length, ranks), outer, inner)
+    return Shard(dim, Layout.zigzag(length, ranks), outer)
 
 
 def _never_runs(*_: Any) -> Tensor:
@@ -88,14 +138,14 @@ def _never_runs(*_: Any) -> Tensor:
 
 
 def _fake_marker(rank_of: Callable[[int], int | None]) -> Callable[..., Tensor]:
-    def fake(x: Tensor, dim: int, outer: int, inner: int, length: Size, ranks: int, rank: int) -> Tensor:
-        shape = edge_shard(dim, outer, inner, length, ranks).shape(x.shape, rank_of(rank))
+    def fake(x: Tensor, dim: int, outer: int, length: Size, ranks: int, rank: int) -> Tensor:
+        shape = edge_shard(dim, outer, length, ranks).shape(x.shape, rank_of(rank))
         return torch.empty_permuted(shape, dim_order(x), dtype=x.dtype, device=x.device)
 
     return fake
 
 
-_MARKER = "(Tensor x, int dim, int outer, int inner, SymInt length, int ranks, int rank) -> Tensor"
+_MARKER = "(Tensor x, int dim, int outer, SymInt length, int ranks, int rank) -> Tensor"
 to_local = define(f"to_local{_MARKER}", _never_runs, _fake_marker(lambda rank: rank))
 from_local = define(f"from_local{_MARKER}", _never_runs, _fake_marker(lambda rank: None))
 #: Says that `dim` is a sequence, for attention that has to stay as the program wrote it.

@@ -25,10 +25,9 @@ class Edge(NamedTuple):
 
     dim: int
     outer: int = 1
-    inner: int = 1
 
     def length(self, whole: Tensor) -> Size:
-        return whole.shape[self.dim] // (self.outer * self.inner)
+        return whole.shape[self.dim] // self.outer
 
 
 def outputs_of(graph: Graph) -> list[Node]:
@@ -95,9 +94,8 @@ def keep_outputs_sharded(
             and sharding.axes.is_long(shard.layout.length)
         ):
             continue
-        factors = formula(shard.outer), formula(shard.inner)
-        if all(isinstance(factor, int) for factor in factors) and allowed(number, sharding.is_anchored(node)):
-            found[number] = Edge(shard.dim, *factors)
+        if isinstance(formula(shard.outer), int) and allowed(number, sharding.is_anchored(node)):
+            found[number] = Edge(shard.dim, formula(shard.outer))
             leaving = ops.edge_shard(*found[number], shard.layout.length, sharding.axes.group.size)
             sharding.splits[probe] = Split([leaving], [None])
     return found

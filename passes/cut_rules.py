@@ -11,8 +11,9 @@ from torch.fx import Node
 from cp_compile.layout import Layout, Shard, Size
 from cp_compile.passes.factors import SUM, Axes, Offer, Split, results_of, rule
 from cp_compile.passes.lifter import first_entry
-from cp_compile.passes.nodes import Builder, arguments, aten, same, value, values
+from cp_compile.passes.nodes import Builder, arguments, aten, prims, same, value, values, view_source
 from cp_compile.passes.rules import along_dim, unpadded_dims, unselected_dims
+from cp_compile.torch_internals import hint
 
 
 def _is_along(node: Node, offer: Offer) -> bool:
@@ -25,7 +26,7 @@ def _local_range(layout: Layout, start: Size, stop: Size, axes: Axes) -> tuple[S
     return first, first + layout.cut(start, stop).size(axes.group.rank)
 
 
-def _widened(piece: Layout, start: Size, length: Size, axes: Axes) -> Layout:
+def widened(piece: Layout, start: Size, length: Size, axes: Axes) -> Layout:
     """A layout of `length` tokens that has `piece` at `start`."""
     stop = start + piece.length
     known = [layout for layout in axes.layouts if same(layout.length, length)]
@@ -42,7 +43,7 @@ def _widened(piece: Layout, start: Size, length: Size, axes: Axes) -> Layout:
 def _whole_layout(offer: Offer, starts: Sequence[Size | None], length: Size, axes: Axes) -> Layout:
     """The layout of a result that holds operand i at ``starts[i]``, or is like it if that is None."""
     start = None if offer.is_result else starts[offer.slot]
-    return offer.shard.layout if start is None else _widened(offer.shard.layout, start, length, axes)
+    return offer.shard.layout if start is None else widened(offer.shard.layout, start, length, axes)
 
 
 @rule(aten.slice)
@@ -53,9 +54,14 @@ def _slice(node: Node, offer: Offer, axes: Axes) -> Split | None:
     size, kept = value(named["self"]).shape[shard.dim], value(node).shape[shard.dim]
     if same(size, kept):
         return Split([shard], [shard], lambda build, xs: xs[0])
-    if offer.is_result or not shard.is_plain or named["step"] != 1 or same(kept, 0):
+    if not shard.is_plain or named["step"] != 1 or same(kept, 0):
         return None
     start = first_entry(named["start"], size)
+    if offer.is_result:
+        # Most of a computed tensor is worth computing in shards; a piece of a stored table is just read.
+        if view_source(node).op == "placeholder" or 2 * hint(kept) < hint(size):
+            return None
+        shard = Shard(shard.dim, widened(shard.layout, start, size, axes))
     bounds = _local_range(shard.layout, start, start + kept, axes)
     result = Shard(shard.dim, shard.layout.cut(start, start + kept))
     return Split([shard], [result], lambda build, xs: build(aten.slice.Tensor, xs[0], shard.dim, *bounds))
@@ -89,9 +95,8 @@ def _select(node: Node, offer: Offer, axes: Axes) -> Split | None:
     first, last = _local_range(shard.layout, start, start + 1, axes)
 
     def emit(build: Builder, operands: list[Node]) -> Node:
-        if same(first, last):
-            return build.full(result.shape, 0, result)
-        return build(aten.select.int, operands[0], shard.dim, first)
+        token = build(aten.slice.Tensor, operands[0], shard.dim, first, last)
+        return build.cast(build(aten.sum.dim_IntList, token, [shard.dim]), result.dtype)
 
     return Split([shard], [SUM], emit)
 
@@ -111,8 +116,6 @@ def _slice_scatter(node: Node, offer: Offer, axes: Axes) -> Split | None:
     first, last = _local_range(layout, start, start + written, axes)
 
     def emit(build: Builder, operands: list[Node]) -> Node:
-        if same(first, last):
-            return build(aten.clone.default, operands[0])
         return build(aten.slice_scatter.default, *operands, shard.dim, first, last)
 
     whole = Shard(shard.dim, layout)
@@ -130,6 +133,15 @@ def _cat(node: Node, offer: Offer, axes: Axes) -> Split | None:
     layout = _whole_layout(offer, stops, stops[-1], axes)
     operands = [Shard(shard.dim, layout.cut(start, stop)) for start, stop in itertools.pairwise(stops)]
     return Split(operands, [Shard(shard.dim, layout)])
+
+
+@rule(prims.rev, aten.flip)
+def _reverse(node: Node, offer: Offer, axes: Axes) -> Split | None:
+    shard = offer.shard
+    if shard.dim not in [dim % value(node).ndim for dim in node.args[1]]:
+        return along_dim(node, offer, axes)
+    mirrored = Shard(shard.dim, shard.layout.reversed(), shard.outer)
+    return Split([mirrored], [shard]) if offer.is_result else Split([shard], [mirrored])
 
 
 @rule(aten.constant_pad_nd)

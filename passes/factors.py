@@ -10,12 +10,13 @@ from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 from cp_compile.collectives import Group
-from cp_compile.layout import MIN_TOKENS_PER_RANK, Layout, Shard, Size
-from cp_compile.passes.nodes import Builder, arguments, same, value
+from cp_compile.layout import MIN_TOKENS_PER_RANK, Layout, Shard, Size, formula
+from cp_compile.passes.nodes import arguments, same, value
+from cp_compile.passes.shard_builder import ShardBuilder
 
 
 class Partial(NamedTuple):
-    """The value is the sum, the maximum or the minimum of what the ranks hold."""
+    """The value is the sum, product, maximum or minimum of what the ranks hold."""
 
     op: str
 
@@ -27,12 +28,14 @@ SUM = Partial("sum")
 
 @dataclass(frozen=True)
 class Split:
-    """One way to run a node on every rank with no communication around it."""
+    """One way to run a node on every rank."""
 
     operands: Sequence[Placement]
     results: Sequence[Placement]
     #: Builds the local node from the local operands. By default it is the same op at local sizes.
-    emit: Callable[[Builder, list[Node]], Node] | None = None
+    #: It must read every operand on every rank, or else some ranks would drop the collectives before it.
+    emit: Callable[[ShardBuilder, list[Node]], Any] | None = None
+    communicates: bool = False
 
 
 class Offer(NamedTuple):
@@ -56,6 +59,14 @@ class Axes:
 
     def zigzag(self, length: Size) -> Layout:
         return Layout.zigzag(length, self.group.size)
+
+    def spread(self, length: Size) -> Layout | None:
+        """A layout of coarse units, such as rows of an image, if there is one for each rank."""
+        is_enough = length >= self.group.size if isinstance(formula(length), int) else self.is_long(length)
+        return self.zigzag(length) if is_enough else None
+
+    def has_empty_shard(self, layout: Layout) -> bool:
+        return len(set(layout.owners)) < self.group.size
 
 
 Rule = Callable[[Node, Offer, Axes], Split | None]
@@ -85,12 +96,16 @@ class Factors(NamedTuple):
         operands, results = list(map(place, self.operands)), list(map(place, self.results))
         if all(results):
             return Split(operands, results)
-        has_empty_shard = len(set(shard.layout.owners)) < axes.group.size
-        if self.reduce is None or (self.reduce != SUM and has_empty_shard):
+        if self.reduce is None or (self.reduce.op in ("max", "min") and axes.has_empty_shard(shard.layout)):
             return None
         if self.addend is not None:
             operands[self.addend] = self.reduce
         return Split(operands, [self.reduce] * len(results))
+
+
+def is_same_axis(a: Placement, b: Placement) -> bool:
+    """Whether both shard one sequence, so that at most the layout differs."""
+    return isinstance(a, Shard) and isinstance(b, Shard) and a.dim == b.dim and same(a.outer, b.outer)
 
 
 def results_of(node: Node) -> list[Any]:

@@ -11,12 +11,12 @@ from torch.utils.checkpoint import CheckpointPolicy
 from cp_compile import ops
 from cp_compile.attention import ops as attention_ops
 from cp_compile.attention.spec import Spec
-from cp_compile.passes.nodes import Builder, arguments, value
+from cp_compile.passes.nodes import Builder, arguments, is_tensor, value, view_source
 from cp_compile.passes.propagate import size_in_bytes
 
 BUCKET_BYTES = 32 << 20
 _ATTENTION = (attention_ops.attention, attention_ops.attention_backward)
-_COMMUNICATING = (*_ATTENTION, ops.gather, ops.reshard, ops.all_reduce)
+_COMMUNICATING = (*_ATTENTION, *ops.COLLECTIVES)
 
 
 def _tangents(graph: Graph) -> list[Node]:
@@ -82,8 +82,11 @@ def bucket_reductions(graph: Graph) -> None:
     graph.eliminate_dead_code()
 
 
-def chain_collectives(graph: Graph) -> None:
-    """Hand a token from each collective to the next, and fix the pass in which each one runs."""
+def chain_collectives(graph: Graph, has_empty_shards: bool) -> None:
+    """Hand a token from each collective to the next, and fix the pass in which each one runs.
+
+    Inductor deletes what only an empty tensor reads. If that can happen, an output holds on to the chain.
+    """
     build, tangents = Builder(graph), _tangents(graph)
     ends = {*graph.output_node().all_input_nodes, *(node for node in graph.nodes if not node.users)}
     forward = ends - _downstream(graph, tangents)
@@ -103,3 +106,11 @@ def chain_collectives(graph: Graph) -> None:
         last[is_forward] = node
         if is_forward:
             save(node)
+    output = graph.output_node()
+    for is_forward, node in last.items() if has_empty_shards else ():
+        readers = _downstream(graph, [node]) & (forward if is_forward else set(graph.nodes))
+        if candidates := [x for x in output.all_input_nodes if x in readers and is_tensor(x) and not x.is_impure()]:
+            smallest = min(candidates, key=size_in_bytes)
+            with build.before(output, smallest):
+                copy = build(ops.copy_after, smallest, build.item(node, len(value(node)) - 1))
+            output.replace_input_with(smallest, copy)

@@ -11,19 +11,18 @@ from torch.fx import Graph, Node
 from cp_compile import ops
 from cp_compile import torch_internals as internals
 from cp_compile.layout import Layout, Shard, formula
-from cp_compile.passes.factors import SUM, Partial, Placement, Split, results_of
+from cp_compile.passes.factors import SUM, Partial, Placement, Split, is_same_axis, results_of
 from cp_compile.passes.nodes import (
-    Builder,
     arguments,
     aten,
     is_tensor,
     packet,
-    same,
     tensor_operands,
     value,
     with_operands,
 )
 from cp_compile.passes.propagate import SIZE_QUERIES, Sharding
+from cp_compile.passes.shard_builder import ShardBuilder
 
 
 def partition(graph: Graph, sharding: Sharding) -> None:
@@ -39,7 +38,7 @@ def partition(graph: Graph, sharding: Sharding) -> None:
     assert not any(sharding.is_anchored(node) for node in originals if node in alive and is_tensor(node))
 
 
-def local_node(build: Builder, node: Node, split: Split, operands: list[Node], rank: int) -> Node:
+def local_node(build: ShardBuilder, node: Node, split: Split, operands: list[Node], rank: int) -> Any:
     if split.emit:
         return split.emit(build, operands)
     args, kwargs = with_operands(node, operands)
@@ -52,19 +51,21 @@ def local_node(build: Builder, node: Node, split: Split, operands: list[Node], r
 
 class _Rewrite:
     def __init__(self, graph: Graph, sharding: Sharding) -> None:
-        self.graph, self.sharding, self.build = graph, sharding, Builder(graph)
+        self.graph, self.sharding, self.build = graph, sharding, ShardBuilder(graph, sharding.axes.group)
         self.group = sharding.axes.group
-        self.local: dict[Node, Node] = {}
+        self.local: dict[Node, Any] = {}
         self._converted: dict[tuple[Node, Placement], Node] = {}
-        self._positions: dict[tuple[Layout, torch.device], Node] = {}
         for layout in sharding.axes.layouts:
             _assume_tokens(layout, self.group.rank)
 
     def visit(self, node: Node) -> None:
         operands, split = tensor_operands(node), self.sharding.splits.get(node)
         if node.target is operator.getitem:
-            if node.args[0] in self.local:
-                self._define(node, self.build.item(self.local[node.args[0]], node.args[1]))  # type: ignore[index, arg-type]
+            source, number = node.args
+            if results := self.local.get(source):
+                self._define(
+                    node, results[number] if isinstance(results, list) else self.build.item(results, number)
+                )
         elif packet(node) in SIZE_QUERIES and operands[0] in self.local:
             size = self.build.sizes(value(node))
             for user in list(node.users):
@@ -80,13 +81,13 @@ class _Rewrite:
         elif split:
             local_operands = list(map(self.get, operands, split.operands))
             self._define(node, local_node(self.build, node, split, local_operands, self.group.rank))
-            if node not in self.sharding.anchored and all(isinstance(x, Shard) for x in split.results):
+            if node not in self.sharding.anchored:
                 node.args, node.kwargs = with_operands(node, [self.get(x, None) for x in operands])
         elif operands:
             whole = self._replayed if packet(node) is aten.as_strided else lambda x: self.get(x, None)
             node.args, node.kwargs = with_operands(node, list(map(whole, operands)))
 
-    def _define(self, node: Node, local: Node) -> None:
+    def _define(self, node: Node, local: Any) -> None:
         self.local[node] = local
         if is_tensor(node):
             placement, shape = self.sharding.placement(node), value(node).shape
@@ -109,32 +110,23 @@ class _Rewrite:
         build, group, anchored = self.build, self.group, self.sharding.is_anchored(node)
         if isinstance(wanted, Partial):
             assert wanted == SUM
-            whole = self.get(node, None)
-            return whole if group.rank == 0 else build.full(value(node).shape, 0, value(node))
+            is_first = build(
+                aten.full.default, [], group.rank == 0, dtype=torch.bool, device=value(node).device
+            )
+            return build(aten.where.self, is_first, self.get(node, None), build.full([], 0, value(node)))
         if isinstance(wanted, Shard):
-            if (
-                anchored
-                and isinstance(held, Shard)
-                and Shard(held.dim, wanted.layout, held.outer, held.inner) == wanted
-            ):
-                moved = build(
-                    ops.reshard,
-                    self.local[node],
-                    held.encode(),
-                    wanted.encode(),
-                    group.rank,
-                    group.name,
-                    None,
+            if anchored and isinstance(held, Shard) and is_same_axis(held, wanted):
+                return build.collective(
+                    ops.reshard, self.local[node], held.encode(), wanted.encode(), group.rank
                 )
-                return build.item(moved, 0)
-            return self._take(self.get(node, None), wanted)
+            return build.take(self.get(node, None), wanted)
         if isinstance(held, Partial):
-            results = build(ops.all_reduce, [self.local[node]], held.op, group.name, None)
+            whole = build.all_reduce(self.local[node], held.op)
         elif anchored and isinstance(held, Shard):
-            results = build(ops.gather, self.local[node], held.encode(), group.name, None)
+            whole = build.collective(ops.gather, self.local[node], held.encode())
         else:
             return node
-        return build.ordered_like(build.item(results, 0), value(node))
+        return build.ordered_like(whole, value(node))
 
     def _replayed(self, node: Node) -> Node:
         """The whole value as the same view of the same storage, for an op that reads strides."""
@@ -142,35 +134,6 @@ class _Rewrite:
             return self.get(node, None)
         args, kwargs = with_operands(node, [self._replayed(tensor_operands(node)[0])])
         return self.build(node.target, *args, **kwargs)  # type: ignore[arg-type]
-
-    def _take(self, whole: Node, shard: Shard) -> Node:
-        build, fake = self.build, value(whole)
-        factors = [] if shard.is_plain else [shard.outer, shard.layout.length, shard.inner]
-        if factors:
-            whole = build.reshape(whole, [*fake.shape[: shard.dim], *factors, *fake.shape[shard.dim + 1 :]])
-        index = [None] * (shard.dim + bool(factors)) + [self._positions_of(shard.layout, fake.device)]
-        return build.reshape(
-            build(aten._unsafe_index.Tensor, whole, index), shard.shape(fake.shape, self.group.rank)
-        )
-
-    def _positions_of(self, layout: Layout, device: torch.device) -> Node:
-        """This rank's positions, as arithmetic that Inductor fuses into their readers."""
-        if (layout, device) not in self._positions:
-            build = self.build
-            positions = count = build.iota(layout.size(self.group.rank), device)
-            stored: Any = 0
-            for owner, start, stop in layout.runs():
-                if owner == self.group.rank:
-                    run = build(aten.add.Tensor, count, start - stored)
-                    is_first = same(stored, 0)
-                    positions = (
-                        run
-                        if is_first
-                        else build(aten.where.self, build(aten.lt.Scalar, count, stored), positions, run)
-                    )
-                    stored = stored + stop - start
-            self._positions[layout, device] = positions
-        return self._positions[layout, device]
 
 
 def _assume_tokens(layout: Layout, rank: int) -> None:

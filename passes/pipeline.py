@@ -63,7 +63,7 @@ class Pipeline:
             ("partition", self._partition),
             ("share_digests", share_digests),
             ("bucket_reductions", bucket_reductions),
-            ("chain_collectives", chain_collectives),
+            ("chain_collectives", self._chain_collectives),
         ]
 
     def _propagate(self, graph: Graph) -> None:
@@ -74,3 +74,8 @@ class Pipeline:
     def _partition(self, graph: Graph) -> None:
         assert self.sharding
         partition(graph, self.sharding)
+
+    def _chain_collectives(self, graph: Graph) -> None:
+        assert self.sharding
+        axes = self.sharding.axes
+        chain_collectives(graph, any(map(axes.has_empty_shard, axes.layouts)))

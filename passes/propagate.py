@@ -12,13 +12,13 @@ from cp_compile import ops
 from cp_compile.attention import ops as attention_ops
 from cp_compile.collectives import Group
 from cp_compile.layout import Shard
-from cp_compile.passes import cut_rules  # noqa: F401  (fills the table)
+from cp_compile.passes import convolution_rules, cut_rules, reduction_rules  # noqa: F401  (they fill the table)
 from cp_compile.passes.attention_rule import AttentionSharding
-from cp_compile.passes.factors import SUM, Axes, Offer, Placement, Split
+from cp_compile.passes.factors import SUM, Axes, Offer, Placement, Split, is_same_axis
+from cp_compile.passes.lookup_rules import Lookup
 from cp_compile.passes.masks import forward_of
 from cp_compile.passes.nodes import (
     aten,
-    is_tensor,
     packet,
     prims,
     source_line,
@@ -32,8 +32,18 @@ from cp_compile.torch_internals import hint
 
 #: Ops that commute with a sum over the ranks.
 _LINEAR = (*RESHAPES, aten.permute, aten.alias, aten.clone, aten.neg, aten.add, prims.convert_element_type)
-
-
+_COSTLY = (
+    aten.mm,
+    aten.bmm,
+    aten.addmm,
+    aten.baddbmm,
+    aten._grouped_mm,
+    aten.convolution,
+    aten.convolution_backward,
+)
+_MOVES = (*RESHAPES, aten.permute, aten.alias, aten.clone, aten.slice, prims.convert_element_type)
+#: Integers of up to this many per token, such as the experts chosen, are bookkeeping and not activations.
+_BOOKKEEPING = 64
 SIZE_QUERIES = (aten.sym_size, aten.sym_numel, aten.sym_stride, aten.sym_storage_offset)
 #: Ops that read no values, or need a whole tensor because the caller does.
 _NOT_FALLBACKS = (*SIZE_QUERIES, aten._assert_tensor_metadata, aten.copy_, ops.probe.overloadpacket)
@@ -57,8 +67,8 @@ def size_in_bytes(node: Node) -> int:
 class Sharding:
     """How each node runs. A node with no split runs whole on every rank.
 
-    A sharded value is *anchored* if it comes from attention or from a sharded input. Any other one
-    can also be had whole, or in another layout, with no communication: by computing it again.
+    A sharded value is *anchored* if it comes from attention, a matrix product or a sharded input.
+    Any other one is cheap, so it can be had whole, or in another layout, by computing it again.
     """
 
     def __init__(self, graph: Graph, group: Group) -> None:
@@ -67,13 +77,18 @@ class Sharding:
         self.anchored: set[Node] = set()
         self._attention: dict[Node, AttentionSharding | None] = {}
         self._calls = calls = [node for node in graph.nodes if node.op == "call_function"]
-        settled = -1
-        while settled < len(self.splits):
-            settled = len(self.splits)
-            for node in calls:
-                self._spread_down(node)
-            for node in reversed(calls):
-                self._spread_up(node)
+        self._wanted: dict[Node, Shard] = {}
+        self._looked_up: set[Node] = set()
+        for may_look_up in (False, True):
+            self._is_settled = False
+            while not self._is_settled:
+                self._is_settled = True
+                for node in calls:
+                    if may_look_up:
+                        self._look_up(node)
+                    self._spread_down(node)
+                for node in reversed(calls):
+                    self._spread_up(node)
         for node in calls:
             self._delay_sum(node)
 
@@ -86,18 +101,41 @@ class Sharding:
         return _producer(node)[0] in self.anchored and isinstance(self.placement(node), Shard)
 
     def fallbacks(self) -> list[Fallback]:
-        found = []
-        for node in self._calls:
-            for operand in (
-                node.all_input_nodes if node not in self.splits and packet(node) not in _NOT_FALLBACKS else ()
-            ):
-                shard = self.placement(operand) if is_tensor(operand) and self.is_anchored(operand) else None
-                if isinstance(shard, Shard) and self.axes.is_long(shard.layout.length):
-                    shape, strict = tuple(map(hint, value(operand).shape)), options_at(node).get("strict")
-                    found.append(
-                        Fallback(str(node.target), source_line(node), shape, size_in_bytes(operand), strict)
-                    )
-        return found
+        """The gathers that the program's own structure does not call for."""
+        leaving: set[Node] = set()  # values that are only rearranged on their way out of the graph
+        for node in reversed(self._calls):
+            is_move = packet(node) in _MOVES and all(x in leaving or x.op == "output" for x in node.users)
+            if is_move or packet(node) in _NOT_FALLBACKS:
+                leaving.add(node)
+        return [
+            Fallback(
+                str(node.target),
+                source_line(node),
+                tuple(map(hint, value(x).shape)),
+                size_in_bytes(x),
+                options_at(node).get("strict"),
+            )
+            for node in self._calls
+            if node not in leaving and node.target is not operator.getitem
+            for x in self._gathered_for(node)
+        ]
+
+    def _gathered_for(self, node: Node) -> list[Node]:
+        """A product of two sequences has to see one of them whole, and its work is still divided."""
+        operands, split = tensor_operands(node), self.splits.get(node)
+        if split and (packet(node) in _COSTLY or node.target in SEEDS):
+            return []
+        wanted = split.operands if split else [None] * len(operands)
+        gathered = (x for x, place in zip(operands, wanted) if self.is_anchored(x) and not is_same_axis(self.placement(x), place))
+        return list(filter(self._is_activation, dict.fromkeys(gathered)))
+
+    def _is_activation(self, node: Node) -> bool:
+        shard, fake = self.placement(node), value(node)
+        assert isinstance(shard, Shard)
+        is_integer = not (fake.is_floating_point() or fake.is_complex())
+        if is_integer and hint(fake.numel()) <= _BOOKKEEPING * hint(fake.shape[shard.dim]):
+            return False
+        return self.axes.is_long(shard.layout.length)
 
     def _ask(self, node: Node, offer: Offer) -> Split | None:
         rule = rule_for(node)
@@ -108,8 +146,10 @@ class Sharding:
 
     def _adopt(self, node: Node, split: Split | None) -> None:
         if split:
-            self.splits[node] = split
-            self.axes.layouts.update((x.layout, None) for x in split.results if isinstance(x, Shard))
+            self.splits[node], self._is_settled = split, False
+            self.axes.layouts.update(
+                (x.layout, None) for x in (*split.results, *split.operands) if isinstance(x, Shard)
+            )
 
     def _spread_down(self, node: Node) -> None:
         if node.target is operator.getitem:
@@ -117,13 +157,15 @@ class Sharding:
         operands = tensor_operands(node)
         if node not in self.splits:
             self._adopt(node, self._seed(node) or self._cheapest(node, operands))
-        if node in self.splits and (node.target in SEEDS or any(map(self.is_anchored, operands))):
+        if node in self.splits and (
+            node.target in SEEDS or packet(node) in _COSTLY or any(map(self.is_anchored, operands))
+        ):
             self.anchored.add(node)
 
     def _seed(self, node: Node) -> Split | None:
         if node.target in (ops.to_local, ops.from_local):
             # The local side of a marker is an ordinary tensor, which partitioning must leave as it is.
-            shard = ops.edge_shard(*values(node.args[1:6]))
+            shard = ops.edge_shard(*values(node.args[1:5]))
             self.axes.layouts[shard.layout] = None
             places = ([shard], [None]) if node.target is ops.to_local else ([None], [shard])
             return Split(*places, lambda build, xs: xs[0])
@@ -164,8 +206,22 @@ class Sharding:
         split = self.splits.get(node)
         for operand, wanted in zip(tensor_operands(node), split.operands) if split else ():
             producer, number = _producer(operand)
-            if isinstance(wanted, Shard) and producer not in self.splits:
-                self._adopt(producer, self._ask(producer, Offer(wanted, number, is_result=True)))
+            if isinstance(wanted, Shard):
+                self._wanted.setdefault(producer, wanted)
+                if producer not in self.splits:
+                    self._adopt(producer, self._ask(producer, Offer(wanted, number, is_result=True)))
+
+    def _look_up(self, node: Node) -> None:
+        """Where a look-up runs along an anchored sequence, move the entries it names and gather nothing."""
+        if node not in self._looked_up and (lookup := Lookup.of(node, self.axes)):
+            table, *_, last = (
+                self.placement(x) if self.is_anchored(x) else None for x in tensor_operands(node)
+            )
+            held = self.placement(node)
+            wanted = held if isinstance(held, Shard) else self._wanted.get(node)
+            if split := lookup.split(table, last, wanted):
+                self._looked_up.add(node)
+                self._adopt(node, split)
 
     def _delay_sum(self, node: Node) -> None:
         """Carry a partial sum through a linear op that is its only reader, so that sums merge."""

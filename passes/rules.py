@@ -12,7 +12,7 @@ from torch.fx import Node
 
 from cp_compile import ops
 from cp_compile import torch_internals as internals
-from cp_compile.layout import Shard, Size, formula
+from cp_compile.layout import Layout, Shard, Size, formula
 from cp_compile.passes.factors import (
     RULES,
     SUM,
@@ -29,7 +29,17 @@ from cp_compile.passes.factors import (
     rule,
 )
 from cp_compile.passes.lifter import index_dims
-from cp_compile.passes.nodes import Builder, arguments, aten, packet, prims, same, tensor_operands, value
+from cp_compile.passes.nodes import (
+    arguments,
+    aten,
+    packet,
+    prims,
+    same,
+    tensor_operands,
+    value,
+    with_operands,
+)
+from cp_compile.passes.shard_builder import ShardBuilder
 
 RESHAPES = (aten.view, aten._unsafe_view, aten.squeeze, aten.unsqueeze)
 
@@ -40,9 +50,8 @@ def rule_for(node: Node) -> Rule | None:
         return None
     if internals.schema(op).is_mutable or torch.Tag.nondeterministic_seeded in op.tags:
         return None
-    return (
-        RULES.get(op) or RULES.get(packet(node)) or (_pointwise if torch.Tag.pointwise in op.tags else None)
-    )
+    found = RULES.get(op.name()) or RULES.get(op) or RULES.get(packet(node))
+    return found or (_pointwise if torch.Tag.pointwise in op.tags else None)
 
 
 def _dims(x: Any) -> list[Any]:
@@ -91,23 +100,71 @@ def _exact_quotient(a: Size, b: Size) -> Size | None:
 
 @rule(*RESHAPES)
 def _reshape(node: Node, offer: Offer, axes: Axes) -> Split | None:
-    """The sequence keeps its place in the flat order. It must land within one dimension."""
+    """The sequence keeps its place in the flat order.
+
+    Merged with later dimensions, its tokens grow. Split in two, as into rows and columns, it is sharded
+    by whole rows, and the layout is first aligned with those if need be.
+    """
     old, new = value(node.args[0]).shape, value(node).shape
     known, other = (new, old) if offer.is_result else (old, new)
     shard = offer.shard
-    if any(same(size, 0) for size in known):
+    if any(same(size, 0) for size in known) or not other:
         return None
-    before = math.prod(known[: shard.dim]) * shard.outer
-    after = shard.inner * math.prod(known[shard.dim + 1 :])
-    for dim in range(len(other)):
-        outer = _exact_quotient(before, math.prod(other[:dim]))
-        inner = None if outer is None else _exact_quotient(after, math.prod(other[dim + 1 :]))
-        if inner is not None:
-            found = Shard(dim, shard.layout, outer, inner)
-            source, result = (found, shard) if offer.is_result else (shard, found)
-            shape = result.shape(new, axes.group.rank)
-            return Split([source], [result], lambda build, xs: build.reshape(xs[0], shape))  # noqa: B023
-    return None
+    before, after = math.prod(known[: shard.dim]) * shard.outer, math.prod(known[shard.dim + 1 :])
+    dim, outer = 0, before
+    while dim + 1 < len(other) and (rest := _exact_quotient(outer, other[dim])) is not None:
+        dim, outer = dim + 1, rest
+    length, their_after = _exact_quotient(other[dim], outer), math.prod(other[dim + 1 :])
+    if length is None:
+        return None
+    if (growth := _exact_quotient(after, their_after)) is not None:
+        layout: Layout | None = shard.layout.scaled(growth)
+    elif (row := _exact_quotient(their_after, after)) is not None:
+        layout = _by_rows(shard.layout, row, length, axes)
+        shard = Shard(shard.dim, layout.scaled(row), shard.outer) if layout else shard
+    else:
+        return None
+    if layout is None:
+        return None
+    source, result = (Shard(dim, layout, outer), shard)[:: 1 if offer.is_result else -1]
+    shape = result.shape(new, axes.group.rank)
+    return Split([source], [result], lambda build, xs: build.reshape(xs[0], shape))
+
+
+def _by_rows(layout: Layout, row: Size, rows: Size, axes: Axes) -> Layout | None:
+    for known in axes.layouts:
+        if same(known.length, rows) and known.scaled(row) == layout:
+            return known
+    stops = [_exact_quotient(stop, row) for stop in layout.stops]
+    return axes.spread(rows) if any(stop is None for stop in stops) else Layout(layout.owners, tuple(stops))
+
+
+@rule(aten._grouped_mm, "transformers::grouped_mm_fallback", "transformers::grouped_mm_fallback_backward")
+def _grouped_product(node: Node, offer: Offer, axes: Axes) -> Split | None:
+    """Consecutive rows go to one expert. A rank finds the borders between experts among its own rows."""
+    operands, results = tensor_operands(node), results_of(node)
+    ndims = [value(x).ndim for x in operands]
+    layouts: dict[tuple[int, ...], tuple[list[int | None], list[int | None]]] = {
+        (2, 3, 1): ([0, None, None], [0]),  # rows times weights
+        (2, 2, 1): ([1, 0, None], [None]),  # the gradient of the weights
+        (2, 3, 1, 2): ([0, None, None, 0], [0, None]),  # both gradients
+    }
+    dims = layouts.get(tuple(ndims))
+    if not dims or len(dims[1]) != len(results) or axes.has_empty_shard(offer.shard.layout):
+        return None
+    if dims[offer.is_result][offer.slot] != offer.shard.dim:
+        return None
+    inputs, outputs = ([None if dim is None else offer.shard.at(dim) for dim in side] for side in dims)
+
+    def emit(build: ShardBuilder, local: list[Node]) -> Node:
+        positions = build.positions(offer.shard, results[0].device)
+        borders = build(aten.searchsorted.Tensor, positions, build.cast(local[2], torch.int64))
+        args, kwargs = with_operands(
+            node, [*local[:2], build.cast(borders, value(local[2]).dtype), *local[3:]]
+        )
+        return build(node.target, *args, **kwargs)
+
+    return Split(inputs, [x or SUM for x in outputs], emit)
 
 
 @factors(aten.mm, aten.bmm, aten.addmm, aten.baddbmm, aten.mv, aten.dot)
@@ -125,12 +182,12 @@ def reduced_dims(node: Node) -> list[int]:
     return [dim % max(ndim, 1) for dim in ([dims] if isinstance(dims, int) else dims or range(ndim))]
 
 
-_COMBINED = {aten.sum: "sum", aten.amax: "max", aten.amin: "min", aten.any: "max"}
+_COMBINED = {aten.sum: "sum", aten.amax: "max", aten.amin: "min", aten.any: "max", aten.prod: "prod"}
 _COMBINED |= {aten.max.default: "max", aten.min.default: "min"}
 
 
-@factors(*_COMBINED, aten.prod, aten.var, aten.var_mean, aten.argmax, aten.argmin, aten.max.dim, aten.min.dim)
-def _reduction(node: Node, named: dict[str, Any]) -> Factors:
+@factors(*_COMBINED)
+def kept_dims(node: Node, named: dict[str, Any]) -> Factors:
     labels, dims, results = _dims(node.args[0]), reduced_dims(node), results_of(node)
     kept = _without(node.args[0], dims)
     if results[0].ndim < len(labels):
@@ -139,24 +196,9 @@ def _reduction(node: Node, named: dict[str, Any]) -> Factors:
     return Factors([labels], [kept] * len(results), Partial(op) if op else None)
 
 
-@rule(aten.mean)
-def _mean(node: Node, offer: Offer, axes: Axes) -> Split | None:
-    if offer.is_result or offer.shard.dim not in (dims := reduced_dims(node)):
-        return _reduction(node, offer, axes)
-    count, result = math.prod(value(node.args[0]).shape[dim] for dim in dims), value(node)
-
-    def emit(build: Builder, operands: list[Node]) -> Node:
-        wide = build.cast(operands[0], torch.promote_types(result.dtype, torch.float32))
-        total = build(aten.sum.dim_IntList, wide, dims, bool(arguments(node).get("keepdim")))
-        return build.cast(build(aten.div.Tensor, total, count), result.dtype)
-
-    return Split([offer.shard], [SUM], emit)
-
-
 @factors(
-    *(aten.cumsum, aten.cumprod, aten.cummax, aten.cummin, aten.logcumsumexp, aten.sort, aten.topk),
+    *(aten.cummax, aten.cummin, aten.sort, aten.topk),
     *(aten._softmax, aten._log_softmax, aten.gather, aten.scatter, aten.scatter_add, aten.scatter_reduce),
-    *(prims.rev, aten.flip),
 )
 def along_dim(node: Node, named: dict[str, Any]) -> Factors | None:
     """Ops that mix entries along ``dim`` alone."""
@@ -216,13 +258,12 @@ def _indexing(named: dict[str, Any]) -> tuple[Labels, list[Labels], Labels, list
     return places, [aligned(x, span, spanned) for x in indices], labels, [shape[dim] for dim in labels]
 
 
-@factors(aten.index, aten._unsafe_index, aten._unsafe_masked_index)
+@factors(aten.index, aten._unsafe_index)
 def _index(node: Node, named: dict[str, Any]) -> Factors | None:
     if not (found := _indexing(named)):
         return None
-    table, indices, labels, shape = found
-    mask = [aligned(named["mask"], labels, shape)] if "mask" in named else []
-    return Factors([table, *mask, *indices], [labels])
+    table, indices, labels, _ = found
+    return Factors([table, *indices], [labels])
 
 
 @factors(aten.index_put, aten._unsafe_index_put, aten._unsafe_masked_index_put_accumulate)

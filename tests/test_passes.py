@@ -272,7 +272,7 @@ def test_partition_gives_local_shapes_and_collectives():
 
 
 def statistics(x):
-    out = ops.from_local(x, 2, 1, 1, 9, 2, 0)
+    out = ops.from_local(x, 2, 1, 9, 2, 0)
     return out.sum(2), out.amax(2), out.sum([0, 2])
 
 

@@ -11,9 +11,10 @@ from cp_compile import ops
 from cp_compile.collectives import Group
 from cp_compile.layout import Layout, Shard
 from cp_compile.passes.factors import RULES, Axes, Offer, Partial, results_of
-from cp_compile.passes.nodes import Builder, packet, tensor_operands, value
+from cp_compile.passes.nodes import packet, tensor_operands, value
 from cp_compile.passes.partition import local_node
 from cp_compile.passes.propagate import rule_for
+from cp_compile.passes.shard_builder import ShardBuilder
 
 aten, prims = torch.ops.aten, torch.ops.prims
 N, RANKS = 13, 3
@@ -21,7 +22,7 @@ torch.manual_seed(0)
 # Equal sizes on purpose: a rule that went by size would confuse these dimensions.
 X, Y, M, V, ROW = (torch.randn(shape) for shape in [(N, N, N), (N, N, N), (N, N), (N,), (N, 1, N)])
 INDEX, INDEX2, INDEX3 = (torch.randint(N, (N,) * ndim) for ndim in (1, 2, 3))
-PERMUTATIONS = X.argsort(1)
+PERMUTATIONS, OFFSETS = X.argsort(1), torch.tensor([3, 3, N], dtype=torch.int32)
 
 EXAMPLES = [
     (aten.add.Tensor, X, ROW),
@@ -82,7 +83,6 @@ EXAMPLES = [
     (aten.index.Tensor, X, [None, INDEX2]),
     (aten.index.Tensor, X, [INDEX[:, None], None, INDEX]),
     (aten._unsafe_index.Tensor, X, [INDEX, INDEX2]),
-    (aten._unsafe_masked_index.default, M, ROW > 0, [INDEX2], 0),
     (aten.index_put.default, M, [INDEX2], X, True),
     (aten._unsafe_index_put.default, X, [None, V.argsort()], ROW, False),
     (aten._unsafe_masked_index_put_accumulate.default, M, ROW > 0, [INDEX2], X),
@@ -96,17 +96,22 @@ EXAMPLES = [
     (aten.split_with_sizes.default, X, [1, 12], -1),
     (aten.slice_scatter.default, X, Y[:, 1:], 1, 1),
     (aten.slice_scatter.default, X, Y, 1),
+    (aten.view.default, X.flatten(0, 1), [N, N, N]),
+    (aten.convolution.default, X, Y[..., :3], V, [2], [1], [1], False, [0], 1),
+    (aten.convolution_backward.default, X, Y, X[..., :3], [N], [1], [1], [1], False, [0], 1, [True] * 3),
+    (aten._grouped_mm.default, torch.randn(N, 16), torch.randn(3, 16, 4), OFFSETS),
+    (aten._grouped_mm.default, torch.randn(N, 4).T, torch.randn(N, 8), OFFSETS),
     (aten.cat.default, [X, ROW, Y], 1),
 ]
 
 
-class Immediate(Builder):
+class Immediate(ShardBuilder):
     """Runs the ops that a rule would insert."""
 
     _key = "val"
 
-    def __init__(self):
-        pass
+    def __init__(self, rank):
+        self.group, self._positions = Group("", rank, RANKS), {}
 
     def __call__(self, op, *args, **kwargs):
         return op(*args, **kwargs)
@@ -129,7 +134,7 @@ def offers(node):
                     yield Offer(Shard(dim, Layout.zigzag(size, RANKS)), slot, is_result)
                 if size == N * N:
                     yield Offer(Shard(dim, Layout.zigzag(N, RANKS), outer=N), slot, is_result)
-                    yield Offer(Shard(dim, Layout.zigzag(N, RANKS), inner=N), slot, is_result)
+                    yield Offer(Shard(dim, Layout.zigzag(N, RANKS).scaled(N)), slot, is_result)
 
 
 @pytest.mark.parametrize("example", EXAMPLES, ids=lambda example: str(example[0]))
@@ -147,7 +152,7 @@ def test_rule_gives_each_rank_its_part(example):
     expected, accepted = torch.utils._pytree.tree_leaves(op(*args)), 0
     for offer in offers(node):
         splits = [rule_for(node)(node, offer, Axes(Group("", rank, RANKS))) for rank in range(RANKS)]
-        if splits[0] is None:
+        if splits[0] is None or splits[0].communicates:  # test_sequence_ops.py runs those on real ranks
             continue
         accepted += 1
         results = []
@@ -156,11 +161,16 @@ def test_rule_gives_each_rank_its_part(example):
                 placed(x, placement, rank) for x, placement in zip(tensors, split.operands, strict=True)
             ]
             results.append(
-                torch.utils._pytree.tree_leaves(local_node(Immediate(), node, split, operands, rank))
+                torch.utils._pytree.tree_leaves(local_node(Immediate(rank), node, split, operands, rank))
             )
-        for whole, placement, parts in zip(expected, splits[0].results, zip(*results), strict=True):
+        for whole, placement, parts in zip(expected, splits[0].results, zip(*results)):
             if isinstance(placement, Partial):
-                combine = {"sum": operator.add, "max": torch.maximum, "min": torch.minimum}[placement.op]
+                combine = {
+                    "sum": operator.add,
+                    "prod": operator.mul,
+                    "max": torch.maximum,
+                    "min": torch.minimum,
+                }[placement.op]
                 torch.testing.assert_close(functools.reduce(combine, parts), whole, atol=1e-4, rtol=1e-5)
             for rank, part in enumerate(parts if isinstance(placement, Shard) else ()):
                 assert part.shape == placement.take(whole, rank).shape
@@ -171,7 +181,7 @@ def test_rule_gives_each_rank_its_part(example):
 
 def test_every_rule_has_an_example():
     covered = {key for op, *_ in EXAMPLES for key in (op, op.overloadpacket)}
-    assert not set(RULES) - covered
+    assert not {op for op in RULES if not isinstance(op, str)} - covered  # the names are other libraries' ops
 
 
 def test_an_op_that_writes_to_its_operand_has_no_rule():

@@ -24,7 +24,10 @@ def capture(module: GraphModule, preferences: Preferences) -> bool:
         graph = body.graph
         if not any(map(is_tensor, graph.nodes)):
             continue
-        for rewrites in ((modules.expand,), (sdpa.capture, flex.capture, handwritten.capture)):
+        for rewrites in (
+            (modules.expand, modules.expand_masked_scatter),
+            (sdpa.capture, flex.capture, handwritten.capture),
+        ):
             build = Builder(graph)
             for node in list(graph.nodes):
                 with build.before(node):
@@ -36,7 +39,7 @@ def capture(module: GraphModule, preferences: Preferences) -> bool:
 
 def _bodies(module: GraphModule) -> Iterator[GraphModule]:
     """The module and the subgraphs that end up inside it. Those of loops and conditions run whole."""
-    names = {}
+    names: dict[str, None] = {}
     for node in module.graph.nodes:
         if node.target is torch.ops.higher_order.invoke_subgraph:
             node.target, node.args = torch.ops.higher_order.wrap, (node.args[0], *node.args[2:])

@@ -1,6 +1,7 @@
 """Opens up the ops behind ``nn.MultiheadAttention`` and ``nn.TransformerEncoderLayer``.
 
-Dynamo keeps each as one node, with the attention inside it.
+Dynamo keeps each as one node, with the attention inside it. ``masked_scatter`` is opened up here too,
+while it is still plain that its mask picks whole tokens.
 """
 
 from __future__ import annotations
@@ -14,7 +15,7 @@ from torch import Tensor
 
 from cp_compile.passes.capture.scores import name_of
 from cp_compile.passes.capture.site import Site, is_plain
-from cp_compile.passes.nodes import is_tensor, tensor_operands, value
+from cp_compile.passes.nodes import arguments, aten, is_tensor, same, same_shape, tensor_operands, value
 
 
 def _multi_head_attention(
@@ -69,6 +70,29 @@ _BODIES: dict[str, Callable[..., Any]] = {
     "_native_multi_head_attention": _multi_head_attention,
     "_transformer_encoder_layer_fwd": _encoder_layer,
 }
+
+
+def _scatter_tokens(x: Tensor, mask: Tensor, source: Tensor) -> Tensor:
+    chosen = mask.expand(x.shape)[..., 0]
+    rank = (chosen.flatten().cumsum(0) - 1).clamp_min(0).view(chosen.shape)
+    return torch.where(chosen.unsqueeze(-1), source.flatten(0, -2)[rank], x)
+
+
+def expand_masked_scatter(site: Site) -> bool:
+    if name_of(site.node) != "masked_scatter":
+        return False
+    x, mask, source = arguments(site.node, aten.masked_scatter.default).values()
+    if not is_plain(x, source) or min(value(each).ndim for each in (x, mask, source)) < 2:
+        return False
+    is_by_token = same(value(mask).shape[-1], 1) or same(value(mask).stride(-1), 0)
+    if (
+        not is_by_token
+        or not same(value(x).shape[-1], value(source).shape[-1])
+        or not same_shape(value(x).shape, value(site.node).shape)
+    ):
+        return False
+    site.replace(site.node, site.build.inline(_scatter_tokens, x, mask, source, pre_dispatch=True))
+    return True
 
 
 def expand(site: Site) -> bool:
