@@ -49,7 +49,7 @@ def evaluate(name, group):
     torch.manual_seed(0)
     model, batch = ARCHITECTURES[name]()
     model.eval()  # no dropout, so that the results can be compared
-    flops, fallbacks = torch.zeros(2, dtype=torch.float64), []  # of the program, and of this rank
+    flops, fallbacks = [], []  # pairs: of the program, and of this rank
     run, forward = Pipeline.run, Attention.forward
 
     def count_graph(self, graph, until=None):
@@ -57,13 +57,13 @@ def evaluate(name, group):
         before = graph_flops(graph)
         run(self, graph, until)
         if not until:
-            flops.add_(torch.tensor([before, graph_flops(graph)]))
+            flops.append((before, graph_flops(graph)))
             fallbacks.extend(self.fallbacks)
 
     def count_attention(self):
         call, pairs = self.plan.call, self.plan.cost.pairs
         per_pair = 7 * (call.widths.key + call.widths.value)
-        flops.add_(torch.tensor([pairs.sum(), pairs[call.group.rank]]) * per_pair)
+        flops.append((pairs.sum() * per_pair, pairs[call.group.rank] * per_pair))
         return forward(self)
 
     torch.compiler.reset()
@@ -71,8 +71,9 @@ def evaluate(name, group):
     with mock.patch.object(Pipeline, "run", count_graph), mock.patch.object(Attention, "forward", count_attention):
         actual = step(compiled, batch)
     error = max(float((a - b).norm() / b.norm()) for a, b in zip(actual, step(model, batch)))
-    dist.all_reduce(flops[1:], group=group)
-    return error, (group.size() - float(flops[1] / flops[0])) / (group.size() - 1), fallbacks
+    totals = torch.tensor(flops, dtype=torch.float64).sum(0)
+    dist.all_reduce(totals[1:], group=group)
+    return error, (group.size() - float(totals[1] / totals[0])) / (group.size() - 1), fallbacks
 
 
 if __name__ == "__main__":

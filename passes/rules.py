@@ -159,8 +159,9 @@ def _grouped_product(node: Node, offer: Offer, axes: Axes) -> Split | None:
     def emit(build: ShardBuilder, local: list[Node]) -> Node:
         positions = build.positions(offer.shard, results[0].device)
         borders = build(aten.searchsorted.Tensor, positions, build.cast(local[2], torch.int64))
+        matrices = [build.ordered_like(x, value(old)) for x, old in zip(local[:2], operands)]  # for alignment
         args, kwargs = with_operands(
-            node, [*local[:2], build.cast(borders, value(local[2]).dtype), *local[3:]]
+            node, [*matrices, build.cast(borders, value(local[2]).dtype), *local[3:]]
         )
         return build(node.target, *args, **kwargs)
 

@@ -5,6 +5,7 @@ import random
 import pytest
 import torch
 import torch.nn.functional as F
+from cp_compile.torch_internals import hint
 from oracle import check
 from ranks import group
 
@@ -88,7 +89,8 @@ def _between_attention(name, **options):
 
     x, w = torch.randn(2, LENGTH, WIDTH).double(), torch.randn(WIDTH, WIDTH, 4).double() / 4
     graph = check(program, x.requires_grad_(), w.requires_grad_(), tolerance=1e-10, **options).graphs[-1]
-    return sum(str(node.target) == "cp_compile.gather.default" for node in graph.nodes)
+    gathers = graph.find_nodes(op="call_function", target=cp_compile.ops.gather)
+    return sum(hint(node.meta["val"][0].numel()) >= LENGTH for node in gathers)
 
 
 @pytest.mark.parametrize("name", OPS)
@@ -193,7 +195,7 @@ def _random_program(seed):
         values = [x @ weight]
         for step, n in steps:
             values.append(step(values[-1], n))
-        return values[-1], values[seed % len(values)].sum(seed % 3)
+        return values[-1], values[seed % len(values)].cos().sum(seed % 3)
 
     inputs = (
         torch.randn(size, size, size, dtype=torch.float64),
