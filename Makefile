@@ -5,7 +5,7 @@ PYTHON := $(VENV)/bin/python
 LAUNCH := $(PYTHON) -m torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc-per-node $(RANKS)
 export GLOO_SOCKET_IFNAME ?= $(if $(filter Darwin,$(shell uname)),lo0,lo)
 
-.PHONY: demo test lint bench gpu
+.PHONY: demo test lint bench zoo gpu
 
 demo: $(VENV)/installed
 	OMP_NUM_THREADS=1 $(LAUNCH) examples/demo.py
@@ -27,6 +27,9 @@ $(VENV)/installed: pyproject.toml
 	python3 -m venv $(VENV)
 	$(PYTHON) -m pip install --editable '.[dev]'
 	touch $@
+
+zoo: $(VENV)/installed
+	$(LAUNCH) benchmarks/zoo.py
 
 # For a GPU machine that already has torch, triton and pytest. It installs nothing.
 gpu:

@@ -24,7 +24,11 @@ VISION = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 1, "n
 VISION |= {"image_size": 52, "patch_size": 4}
 TWO_STACKS = {"vocab_size": VOCABULARY, "d_model": 32, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
 TWO_STACKS |= {"decoder_start_token_id": 1}
-BART = TWO_STACKS | {f"{side}_{name}": n for side in ("encoder", "decoder") for name, n in (("layers", 1), ("attention_heads", 4), ("ffn_dim", 48))}
+BART = TWO_STACKS | {
+    f"{side}_{name}": n
+    for side in ("encoder", "decoder")
+    for name, n in (("layers", 1), ("attention_heads", 4), ("ffn_dim", 48))
+}
 
 
 def ids(length=LENGTH):
@@ -117,8 +121,12 @@ ARCHITECTURES = {
     "BERT": masked_lm("BertForMaskedLM"),
     "RoBERTa": masked_lm("RobertaForMaskedLM"),
     "ELECTRA": masked_lm("ElectraForMaskedLM", embedding_size=16),
-    "ModernBERT": masked_lm("ModernBertForMaskedLM", num_hidden_layers=2, local_attention=32, cls_token_id=1, sep_token_id=2),
-    "T5": from_config("T5ForConditionalGeneration", translation, **TWO_STACKS, d_kv=8, d_ff=48, num_layers=1, num_heads=4),
+    "ModernBERT": masked_lm(
+        "ModernBertForMaskedLM", num_hidden_layers=2, local_attention=32, cls_token_id=1, sep_token_id=2
+    ),
+    "T5": from_config(
+        "T5ForConditionalGeneration", translation, **TWO_STACKS, d_kv=8, d_ff=48, num_layers=1, num_heads=4
+    ),
     "BART": from_config("BartForConditionalGeneration", translation, **BART),
     "Whisper": from_config(
         "WhisperForConditionalGeneration",
@@ -136,22 +144,40 @@ ARCHITECTURES = {
     ),
     "Wan 2.1": diffusion(
         "WanTransformer3DModel",
-        HEADS | {"in_channels": 4, "out_channels": 4, "text_dim": 16, "freq_dim": 16, "ffn_dim": 48, "rope_max_seq_len": 32},
+        HEADS
+        | {"in_channels": 4, "out_channels": 4, "text_dim": 16, "freq_dim": 16, "ffn_dim": 48, "rope_max_seq_len": 32},
         **{"hidden_states": (2, 4, 5, 14, 22), "timestep": STEP, "encoder_hidden_states": (2, 7, 16)},
     ),
     "Flux": diffusion(
         "FluxTransformer2DModel",
         HEADS
-        | {"in_channels": 4, "num_single_layers": 1, "joint_attention_dim": 16, "pooled_projection_dim": 8, "axes_dims_rope": (4, 4, 4)},
+        | {
+            "in_channels": 4,
+            "num_single_layers": 1,
+            "joint_attention_dim": 16,
+            "pooled_projection_dim": 8,
+            "axes_dims_rope": (4, 4, 4),
+        },
         **{"hidden_states": (2, LENGTH, 4), "encoder_hidden_states": (2, 7, 16), "pooled_projections": (2, 8)},
         **{"timestep": STEP / 1000, "img_ids": (LENGTH, 3), "txt_ids": (7, 3)},
     ),
     "SD3": diffusion(
         "SD3Transformer2DModel",
         HEADS
-        | {"sample_size": 26, "in_channels": 4, "out_channels": 4, "joint_attention_dim": 16, "pooled_projection_dim": 8}
+        | {
+            "sample_size": 26,
+            "in_channels": 4,
+            "out_channels": 4,
+            "joint_attention_dim": 16,
+            "pooled_projection_dim": 8,
+        }
         | {"caption_projection_dim": 24, "pos_embed_max_size": 16},
-        **{"hidden_states": (2, 4, 26, 26), "encoder_hidden_states": (2, 7, 16), "pooled_projections": (2, 8), "timestep": STEP},
+        **{
+            "hidden_states": (2, 4, 26, 26),
+            "encoder_hidden_states": (2, 7, 16),
+            "pooled_projections": (2, 8),
+            "timestep": STEP,
+        },
     ),
     "DiT": diffusion(
         "DiTTransformer2DModel",

@@ -46,9 +46,7 @@ class Case:
         self.local = [x.local.detach() for x in self.sharded]
 
     def ours(self, tensors, **options):
-        compiled = torch.compile(
-            self.attention, backend="cp", dynamic=False, options={"strict": True} | options
-        )
+        compiled = torch.compile(self.attention, backend="cp", dynamic=False, options={"strict": True} | options)
         return functools.partial(step, compiled, self.document, *tensors)
 
 

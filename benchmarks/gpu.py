@@ -31,9 +31,7 @@ for mask in ("causal", "window", "documents"):
             torch.compiler.reset()
             document = harness.documents(length, length // 16).cuda()
             shapes = [(1, heads, length, width) for heads in (32, 8, 8, 32)]
-            tensors = [
-                torch.randn(x, device="cuda", dtype=torch.bfloat16, requires_grad=True) for x in shapes
-            ]
+            tensors = [torch.randn(x, device="cuda", dtype=torch.bfloat16, requires_grad=True) for x in shapes]
             programs = [flex(mask, length, document)]
             for kernel in ("auto", "triton"):
                 programs.append(
@@ -43,8 +41,4 @@ for mask in ("causal", "window", "documents"):
             steps = [functools.partial(step, each, document, *tensors) for each in programs]
             for each in steps[1:]:
                 harness.assert_same(each(), steps[0]())
-            print(
-                f"| {mask} | {width} | {length} | "
-                + " | ".join(f"{do_bench(each):.2f}" for each in steps)
-                + " |"
-            )
+            print(f"| {mask} | {width} | {length} | " + " | ".join(f"{do_bench(each):.2f}" for each in steps) + " |")

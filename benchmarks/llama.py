@@ -17,9 +17,7 @@ parser.add_argument("--repeats", type=int, default=5)
 args = parser.parse_args()
 device = harness.start()
 sizes = {"hidden_size": 512, "intermediate_size": 1376, "num_attention_heads": 8, "num_key_value_heads": 2}
-model = LlamaForCausalLM(LlamaConfig(vocab_size=4096, num_hidden_layers=2, use_cache=False, **sizes)).to(
-    device
-)
+model = LlamaForCausalLM(LlamaConfig(vocab_size=4096, num_hidden_layers=2, use_cache=False, **sizes)).to(device)
 myself, _ = dist.new_subgroups(1)
 models = {
     "eager": model,

@@ -70,8 +70,6 @@ def masked(visible, length, device):
 def flex(visible, length, device):
     """All-gathered K and V, and compiled flex attention under this rank's rows of the block mask. Forward only."""
     rows, columns = positions(length, dist.get_rank(), device), _gathered_positions(length, device)
-    blocks = create_block_mask(
-        lambda b, h, q, kv: visible(rows[q], columns[kv]), None, None, len(rows), length, device
-    )
+    blocks = create_block_mask(lambda b, h, q, kv: visible(rows[q], columns[kv]), None, None, len(rows), length, device)
     compiled = torch.compile(flex_attention, dynamic=False)
     return lambda q, k, v: compiled(q, _all_gather(k), _all_gather(v), block_mask=blocks)

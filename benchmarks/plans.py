@@ -36,20 +36,14 @@ class Layer(torch.nn.Module):
 
 
 def plan(mask, ranks, length, device, seed=0):
-    q, k = (
-        torch.empty((), dtype=torch.bfloat16).expand(1, heads, length, WIDTH) for heads in (HEADS, KV_HEADS)
-    )
+    q, k = (torch.empty((), dtype=torch.bfloat16).expand(1, heads, length, WIDTH) for heads in (HEADS, KV_HEADS))
     document = documents(length, 2048, seed)
     (call,) = cp_compile.explain(Layer(mask, device), q, k, k, document, world_size=ranks).attention
     return call, document
 
 
 print("Forward pass, 8192 tokens a rank. Documents: the worst of 5 draws.")
-print(
-    "| mask | ranks | speeds assumed | strategy | bytes / all-gather's | busiest / mean |\n"
-    + "| --- " * 6
-    + "|"
-)
+print("| mask | ranks | speeds assumed | strategy | bytes / all-gather's | busiest / mean |\n" + "| --- " * 6 + "|")
 for mask, seeds in (("window", 1), ("documents", 5)):
     for ranks in (8, 64):
         for device, name in (("cpu", "CPU"), ("meta", "GPU")):
@@ -57,9 +51,7 @@ for mask, seeds in (("window", 1), ("documents", 5)):
             everything = ranks * (ranks - 1) * 8192 * KV_HEADS * 2 * WIDTH * 2
             share = max(sum(call.bytes_sent) / everything for call in calls)
             names = " or ".join(sorted({call.strategy for call in calls}))
-            print(
-                f"| {mask} | {ranks} | {name} | {names} | {share:.3f} | {max(x.imbalance for x in calls):.3f} |"
-            )
+            print(f"| {mask} | {ranks} | {name} | {names} | {share:.3f} | {max(x.imbalance for x in calls):.3f} |")
 
 print("\nPlanning 1,048,576 tokens on 64 ranks, with one rank's routes and tiles, on one thread")
 torch.set_num_threads(1)
@@ -70,16 +62,9 @@ for mask in ("causal", "window", "documents"):
     print(f"{mask}: {time.perf_counter() - begin:.2f} s ({call.strategy})")
 
 print("\nexplain on the shape of Llama-3-8B")
-sizes = {
-    "hidden_size": 4096,
-    "intermediate_size": 14336,
-    "num_attention_heads": HEADS,
-    "num_key_value_heads": KV_HEADS,
-}
+sizes = {"hidden_size": 4096, "intermediate_size": 14336, "num_attention_heads": HEADS, "num_key_value_heads": KV_HEADS}
 with torch.device("meta"):
-    llama = LlamaForCausalLM(
-        LlamaConfig(vocab_size=128256, num_hidden_layers=32, use_cache=False, **sizes)
-    ).bfloat16()
+    llama = LlamaForCausalLM(LlamaConfig(vocab_size=128256, num_hidden_layers=32, use_cache=False, **sizes)).bfloat16()
 ids, begin = torch.zeros(1, 2**20, dtype=torch.long), time.perf_counter()
 print(cp_compile.explain(llama, input_ids=ids, labels=ids, world_size=64))
 print(

@@ -11,14 +11,14 @@ import sys
 import warnings
 from unittest import mock
 
+import harness
 import torch
 import torch.distributed as dist
+from architectures import ARCHITECTURES
 from torch.utils._pytree import tree_leaves
 from torch.utils.flop_counter import flop_registry
 
 import cp_compile
-import harness
-from architectures import ARCHITECTURES
 from cp_compile.attention.engine import Attention
 from cp_compile.passes.nodes import packet, value, values
 from cp_compile.passes.pipeline import Pipeline

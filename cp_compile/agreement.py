@@ -45,11 +45,7 @@ def _outline(fact: Any) -> Any:
 
 
 def random_state(device: torch.device) -> int:
-    state = (
-        torch.get_rng_state()
-        if device.type == "cpu"
-        else torch.get_device_module(device).get_rng_state(device)
-    )
+    state = torch.get_rng_state() if device.type == "cpu" else torch.get_device_module(device).get_rng_state(device)
     return fingerprint(state.numpy().tobytes().hex())
 
 
@@ -73,9 +69,7 @@ class Agreement:
         data = checksum(checksums(tensors, device)) if tensors else header.new_zeros(())
         headers = torch.stack(collectives.all_gather(group, torch.cat([header, data[None]]))())
         self._headers = headers.to("cpu", non_blocking=True)
-        self._arrived = (
-            None if device.type == "cpu" else torch.accelerator.current_stream(device).record_event()
-        )
+        self._arrived = None if device.type == "cpu" else torch.accelerator.current_stream(device).record_event()
         group.require(self._verify)
         if self._arrived is None:
             group.settle()
@@ -87,9 +81,7 @@ class Agreement:
         facts, self._facts = self._facts, {}
         if len(set(outlines)) == len(set(data)) == 1:
             return
-        mine = {
-            key: (_outline(x), int(checksum(x)) if isinstance(x, Tensor) else 0) for key, x in facts.items()
-        }
+        mine = {key: (_outline(x), int(checksum(x)) if isinstance(x, Tensor) else 0) for key, x in facts.items()}
         everyone: list[Any] = [None] * self.group.size
         dist.all_gather_object(everyone, mine, self.group.process_group)
         if problem := _first_difference(everyone):
@@ -135,9 +127,9 @@ def meet_for_gather(group: Group, identity: str, timeout: float) -> None:
     except RuntimeError:  # stores differ in what they raise at a timeout
         if store.add(key, -1) < group.size - 1 and not store.check([f"{key}/all"]):
             raise RankMismatchError(
-                f"cp_compile: rank {group.rank} used a sharded output as a whole tensor, and after {timeout:g} s not all "
-                "ranks had done the same. Call cp_compile.full(output) on every rank first, or set outputs='full'. "
-                "If the other ranks are only slow, raise gather_timeout."
+                f"cp_compile: rank {group.rank} used a sharded output as a whole tensor, and after {timeout:g} s not "
+                "all ranks had done the same. Call cp_compile.full(output) on every rank first, or set "
+                "outputs='full'. If the other ranks are only slow, raise gather_timeout."
             ) from None
     if previous and group.rank == 0:  # everyone is past it
         for stale in (previous, f"{previous}/all"):

@@ -48,18 +48,14 @@ def backend(
     settings = settings_for(module, ours)
     group, ranks_per_node = find_group(settings.mesh, device_of(module.graph))
     assumed = resolve(ours), dist.group.WORLD
-    internals.recompile_unless(
-        lambda: (resolve(ours), dist.group.WORLD) == assumed, "cp_compile's settings changed"
-    )
+    internals.recompile_unless(lambda: (resolve(ours), dist.group.WORLD) == assumed, "cp_compile's settings changed")
 
     job = Job(module, list(inputs), settings, group, ranks_per_node)
     program, first_look = job.fingerprint(), job.pipeline()
     if job.is_parallel:
         # A first trace finds the sharded outputs. It also reports fallbacks when the caches are warm.
         with boundaries.probed_outputs(module):
-            compiler.inspect(
-                module, job.inputs, lambda joint: _run(first_look, joint, job, until="propagate")
-            )
+            compiler.inspect(module, job.inputs, lambda joint: _run(first_look, joint, job, until="propagate"))
         boundaries.return_shards(module.graph, first_look.edges, group)
     module.recompile()
 
@@ -77,9 +73,7 @@ def backend(
     if not job.is_parallel and not any(x.is_sharded for x in job.signature):
         return compiled
     group = group if job.is_parallel else Group()
-    return CompiledGraph(
-        compiled, job.signature, first_look.edges, group, job.device, program, settings.gather_timeout
-    )
+    return CompiledGraph(compiled, job.signature, first_look.edges, group, job.device, program, settings.gather_timeout)
 
 
 def _split_options(mode: str | None, options: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:

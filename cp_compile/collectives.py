@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -59,7 +60,7 @@ def exchange(group: Group, parts: Sequence[Tensor], shapes: Sequence[Sequence[in
         slot.view(part.shape).copy_(part)
     # Bytes, because neither backend takes every dtype.
     width = outgoing.element_size()
-    work = dist.all_to_all_single(
+    work: Any = dist.all_to_all_single(
         incoming.view(torch.uint8),
         outgoing.view(torch.uint8),
         [count * width for count in expected],

@@ -60,8 +60,8 @@ def without_inductor(module: GraphModule, inputs: Sequence[Any], run: JointPass)
     compile_graph = internals.aot_autograd(
         fw_compiler=lambda graph, _: internals.make_boxed_func(graph),
         inference_compiler=lambda graph, _: internals.make_boxed_func(prepared(graph)),
-        partition_fn=lambda joint, *args, **kwargs: internals.min_cut_rematerialization_partition(
-            prepared(joint), *args, compiler="inductor", **kwargs
+        partition_fn=lambda joint, inputs, **kwargs: internals.min_cut_rematerialization_partition(
+            prepared(joint), inputs, compiler="inductor", **kwargs
         ),
         decompositions=internals.select_decomp_table(),
         keep_inference_input_mutations=True,

@@ -25,18 +25,16 @@ def context_parallel(target: Any = None, /, **settings: Any) -> Any:
     def decorate(target: Any) -> Any:
         if isinstance(target, torch.nn.Module):
             # A bound method, because deepcopy binds it again to the copy.
-            forward = target.forward
+            forward: Any = target.forward
             is_method = getattr(forward, "__self__", None) is target
-            region = _region(forward.__func__ if is_method else forward, parsed)  # type: ignore[attr-defined]
+            region = _region(forward.__func__ if is_method else forward, parsed)
             target.forward = types.MethodType(region, target) if is_method else region
         elif isinstance(target, type) and issubclass(target, torch.nn.Module):
             target.forward = _region(target.forward, parsed)
         elif callable(target) and not isinstance(target, type):
             return _region(target, parsed)
         else:
-            raise TypeError(
-                f"context_parallel decorates an nn.Module, its class or a function, not {target!r}."
-            )
+            raise TypeError(f"context_parallel decorates an nn.Module, its class or a function, not {target!r}.")
         return target
 
     return decorate if target is None else decorate(target)

@@ -268,10 +268,7 @@ class Values:
     """Evaluates expressions on tensors that broadcast against each other, each node once."""
 
     def __init__(
-        self,
-        variables: Mapping[str, Tensor],
-        operands: Sequence[Tensor] = (),
-        scalars: Sequence[int] = (),
+        self, variables: Mapping[str, Tensor], operands: Sequence[Tensor] = (), scalars: Sequence[int] = ()
     ) -> None:
         self.variables, self.operands, self.scalars = variables, operands, scalars
         self.device = next((x.device for x in variables.values()), torch.device("cpu"))

@@ -44,7 +44,8 @@ def settings_for(module: GraphModule, given: Mapping[str, Any]) -> Settings:
         for name, x in regions.options_at(node).items():
             if name in _PER_GRAPH and found.setdefault(name, x) != x:
                 raise ValueError(
-                    f"cp_compile: decorators in one graph set {name} to both {found[name]!r} and {x!r}. Give them one value."
+                    f"cp_compile: decorators in one graph set {name} to both {found[name]!r} and {x!r}. "
+                    "Give them one value."
                 )
     return dataclasses.replace(options.resolve(given), **found)
 
@@ -58,9 +59,7 @@ class Job:
         has_attention = capture(module, Preferences(group.size, self._preferences))
         escaping = boundaries.escaping_inputs(module.graph)
         placeholders = module.graph.find_nodes(op="placeholder")
-        self.signature = [
-            self._accept(number, node, node in escaping) for number, node in enumerate(placeholders)
-        ]
+        self.signature = [self._accept(number, node, node in escaping) for number, node in enumerate(placeholders)]
         takes_shards = any(x.stays_sharded for x in self.signature)
         self.is_parallel = group.size > 1 and (has_attention or takes_shards)
         show("capture", module.graph)
@@ -94,19 +93,13 @@ class Job:
     def pipeline(self) -> Pipeline:
         """Cheap values that need no gradient, such as rotary tables, leave the graph whole."""
         return Pipeline(
-            self.group,
-            lambda output, anchored: not self._gathers_outputs and (anchored or self._trains[output]),
+            self.group, lambda output, anchored: not self._gathers_outputs and (anchored or self._trains[output])
         )
 
     def fingerprint(self) -> int:
         """The same on all ranks that run the same program."""
         calls = [
-            (
-                node.op,
-                name_of(node),
-                node.args[:4] if node.target is ops.from_local else node.args,
-                node.kwargs,
-            )
+            (node.op, name_of(node), node.args[:4] if node.target is ops.from_local else node.args, node.kwargs)
             for node in all_nodes(self.module)
         ]
         text = re.sub(r"index=\d+|cuda:\d+|0x[0-9a-f]+", "", repr(calls))

@@ -95,9 +95,7 @@ class Layout:
 
     def scaled(self, factor: Size) -> Layout:
         """With `factor` entries in the place of each token."""
-        return (
-            self if formula(factor) == 1 else Layout(self.owners, tuple(stop * factor for stop in self.stops))
-        )
+        return self if formula(factor) == 1 else Layout(self.owners, tuple(stop * factor for stop in self.stops))
 
     def reversed(self) -> Layout:
         return Layout.of([(owner, self.length - start) for owner, start, _ in list(self.runs())[::-1]])

@@ -35,22 +35,15 @@ def _gather(x: Tensor, shard: list[int], group: str, token: Tensor | None) -> li
     return [collectives.gather(Group.named(group), x, Shard.decode(shard)), new_token()]
 
 
-def _reshard(
-    x: Tensor, source: list[int], target: list[int], rank: int, group: str, token: Any
-) -> list[Tensor]:
-    return [
-        collectives.reshard(Group.named(group), x, Shard.decode(source), Shard.decode(target)),
-        new_token(),
-    ]
+def _reshard(x: Tensor, source: list[int], target: list[int], rank: int, group: str, token: Any) -> list[Tensor]:
+    return [collectives.reshard(Group.named(group), x, Shard.decode(source), Shard.decode(target)), new_token()]
 
 
 def _all_reduce(tensors: list[Tensor], op: str, group: str, token: Tensor | None) -> list[Tensor]:
     return [*collectives.all_reduce(Group.named(group), tensors, op), new_token()]
 
 
-def _shuffle(
-    group: str, source: list[int], target: list[int], index: Tensor, is_padded: bool
-) -> shuffle.Shuffle:
+def _shuffle(group: str, source: list[int], target: list[int], index: Tensor, is_padded: bool) -> shuffle.Shuffle:
     return shuffle.Shuffle(Group.named(group), Shard.decode(source), Shard.decode(target), index, is_padded)
 
 
@@ -96,10 +89,7 @@ push = define(
 )
 scan = define(
     "scan(Tensor x, SymInt[] shard, str name, str group, Tensor? token) -> Tensor[]",
-    lambda x, shard, name, group, token: [
-        shuffle.scan(Group.named(group), x, Shard.decode(shard), name),
-        new_token(),
-    ],
+    lambda x, shard, name, group, token: [shuffle.scan(Group.named(group), x, Shard.decode(shard), name), new_token()],
     _fake_like_first,
 )
 COLLECTIVES = (gather, reshard, all_reduce, pull, push, scan)
@@ -149,9 +139,7 @@ _MARKER = "(Tensor x, int dim, int outer, SymInt length, int ranks, int rank) ->
 to_local = define(f"to_local{_MARKER}", _never_runs, _fake_marker(lambda rank: rank))
 from_local = define(f"from_local{_MARKER}", _never_runs, _fake_marker(lambda rank: None))
 #: Says that `dim` is a sequence, for attention that has to stay as the program wrote it.
-sequence_axis = define(
-    "sequence_axis(Tensor x, int dim) -> Tensor", _never_runs, lambda x, dim: torch.empty_like(x)
-)
+sequence_axis = define("sequence_axis(Tensor x, int dim) -> Tensor", _never_runs, lambda x, dim: torch.empty_like(x))
 #: Names a graph's output during the trace that finds which outputs are sharded.
 probe = define("probe(Tensor x, int number) -> Tensor", _never_runs, lambda x, number: torch.empty_like(x))
 

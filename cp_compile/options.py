@@ -165,7 +165,7 @@ config = Config()
 
 def ambient() -> dict[str, Any]:
     """What `config` and the environment set."""
-    values = {}
+    values: dict[str, Any] = {}
     for name, variable in _VARIABLES.items():
         if text := os.environ.get(variable):
             values |= parse({name: text}, variable)

@@ -72,10 +72,7 @@ def _reason(plan: Plan) -> str:
         return "every rank has the few queries, so the keys stay"
     if call.kv_layout is None:
         return "every rank has the few keys"
-    times = (
-        f"{_name(x)} {1e3 * x.seconds:.3g} ms{'' if x.fits else ' (too much memory)'}"
-        for x in plan.candidates
-    )
+    times = (f"{_name(x)} {1e3 * x.seconds:.3g} ms{'' if x.fits else ' (too much memory)'}" for x in plan.candidates)
     return f"{'fastest that fits' if call.spec.strategy == 'auto' else 'set by the user'}; modelled: {'; '.join(times)}"
 
 
@@ -103,9 +100,7 @@ class Explanation:
     @property
     def bytes_sent(self) -> tuple[int, ...]:
         """By rank, for all but the all-reduces, whose traffic depends on the backend's algorithm."""
-        total = sum(
-            (np.array(call.bytes_sent) for call in self.attention), np.zeros(self.world_size, np.int64)
-        )
+        total = sum((np.array(call.bytes_sent) for call in self.attention), np.zeros(self.world_size, np.int64))
         return tuple((total + self.other_bytes).tolist())
 
     def __str__(self) -> str:
@@ -116,21 +111,9 @@ class Explanation:
         for number, (call, count) in enumerate(calls.items(), 1):
             sizes = _size(max(call.bytes_sent)), _size(call.visiting_bytes)
             rows.append(
-                (
-                    str(number),
-                    str(count),
-                    call.strategy,
-                    f"{call.density:.1%}",
-                    *sizes,
-                    f"{call.imbalance:.2f}",
-                )
+                (str(number), str(count), call.strategy, f"{call.density:.1%}", *sizes, f"{call.imbalance:.2f}")
             )
-            notes += [
-                "",
-                f"{number}  at    {call.source}",
-                f"   mask  {call.mask}",
-                f"   why   {call.reason}",
-            ]
+            notes += ["", f"{number}  at    {call.source}", f"   mask  {call.mask}", f"   why   {call.reason}"]
         lines += [*_table(rows), *notes, ""] if calls else ["No attention was found.", ""]
         totals = [
             ("sent in all", _size(max(self.bytes_sent))),
@@ -140,9 +123,7 @@ class Explanation:
         ]
         gathers = collections.Counter(self.fallbacks)
         lines += _table(totals)
-        lines += [
-            f"  {n} x {x.op} gathers {x.shape}, {_size(x.bytes)}, at {x.source}" for x, n in gathers.items()
-        ]
+        lines += [f"  {n} x {x.op} gathers {x.shape}, {_size(x.bytes)}, at {x.source}" for x, n in gathers.items()]
         return "\n".join(lines)
 
     __repr__ = __str__
@@ -167,7 +148,5 @@ class Explanation:
         )
         axes.set(xlabel="key", ylabel="query", title=report.strategy, aspect="auto")
         axes.invert_yaxis()
-        axes.figure.colorbar(
-            picture, ax=axes, label="rank", ticks=range(0, self.world_size, -(-self.world_size // 8))
-        )
+        axes.figure.colorbar(picture, ax=axes, label="rank", ticks=range(0, self.world_size, -(-self.world_size // 8)))
         return axes.figure

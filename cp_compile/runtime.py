@@ -60,11 +60,9 @@ class CompiledGraph:
     def _agree(self, args: Sequence[Any]) -> Agreement:
         """Inputs are compared at every call. Parameters are at their calls 1, 2, 4, 8 and so on, and
         whenever the ranks have written to them a different number of times."""
-        facts: dict[tuple[str, str], Any] = {
-            ("step", ""): "a compiled call",
-            ("program", "hash"): self.program,
-        }
-        unchanged, writes = {}, 0
+        facts: dict[tuple[str, str], Any] = {("step", ""): "a compiled call", ("program", "hash"): self.program}
+        unchanged: dict[tuple[str, str], Any] = {}
+        writes = 0
         for x, formal in zip(args, self.signature):
             if formal.is_state and isinstance(x, Tensor):
                 calls, version = self._history.get(x, (0, internals.version(x)))
@@ -82,9 +80,7 @@ class CompiledGraph:
         shards, group = {outputs[number].output_nr for number in self.edges if number in nodes}, self.group
 
         def check(grads: Sequence[Tensor | None]) -> None:
-            whole = [
-                _comparable(x) for number, x in enumerate(grads) if x is not None and number not in shards
-            ]
+            whole = [_comparable(x) for number, x in enumerate(grads) if x is not None and number not in shards]
             if whole:
                 sharded.check_gradients(group, whole)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -115,9 +116,7 @@ class ShardedTensor(Tensor):
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs, first = kwargs or {}, args[0] if args else None
         if isinstance(first, cls):
-            if op in (aten.detach.default, aten.alias.default) or (
-                op is aten.view.default and _is_same_shape(*args)
-            ):
+            if op in (aten.detach.default, aten.alias.default) or (op is aten.view.default and _is_same_shape(*args)):
                 return cls(first._contents, first.shape, first.stride())
             if op is aten.add.Tensor and internals.in_backward() and _are_alike(*args):  # gradients meet
                 total = first._contents.data + args[1]._contents.data * kwargs.get("alpha", 1)
@@ -125,9 +124,9 @@ class ShardedTensor(Tensor):
         wholes = {id(x): x._whole() for x in pytree.tree_leaves((args, kwargs)) if isinstance(x, cls)}
         plain_args, plain_kwargs = pytree.tree_map_only(cls, lambda x: wholes[id(x)], (args, kwargs))
         result = op(*plain_args, **plain_kwargs)
-        for formal, given in zip(internals.schema(op).arguments, [*args, *[None] * 64]):
-            for x in pytree.tree_leaves(kwargs.get(formal.name, given)) if formal.alias_info else ():
-                if isinstance(x, cls):
+        for formal, given in itertools.zip_longest(internals.schema(op).arguments, args):
+            for x in pytree.tree_leaves(kwargs.get(formal.name, given)):
+                if formal.alias_info and isinstance(x, cls):
                     result = x._was_aliased(wholes[id(x)], formal.alias_info.is_write, result)
         return result
 
@@ -152,9 +151,7 @@ class ShardedTensor(Tensor):
     @staticmethod
     def __tensor_unflatten__(tensors: Any, metadata: Any, shape: Any, strides: Any) -> ShardedTensor:
         edge, group, is_whole = metadata
-        return ShardedTensor(
-            Contents(tensors["_stored"], edge, group, "traced", _PATIENCE, is_whole), shape, strides
-        )
+        return ShardedTensor(Contents(tensors["_stored"], edge, group, "traced", _PATIENCE, is_whole), shape, strides)
 
     def _stable_hash_for_caching(self) -> str:
         return repr((self.__tensor_flatten__(), self.shape, self.stride(), self.dtype, self.requires_grad))
@@ -174,7 +171,7 @@ class ShardedTensor(Tensor):
     def tolist(self) -> Any:
         return self._plain().tolist()
 
-    def __dlpack__(self, **kwargs: Any) -> Any:  # type: ignore[override]
+    def __dlpack__(self, **kwargs: Any) -> Any:
         return self._shared().__dlpack__(**kwargs)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
@@ -218,7 +215,7 @@ class _FromLocal(torch.autograd.Function):
         return _wrap(local, contents, ctx.shard.shape(local.shape, None), "")
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor | None) -> tuple[Any, ...]:  # type: ignore[override]
+    def backward(ctx: Any, grad: Tensor | None) -> tuple[Any, ...]:
         if isinstance(grad, ShardedTensor):
             if grad.__tensor_flatten__()[1] == ctx.place:
                 return grad._stored, None, None
@@ -232,32 +229,22 @@ class _Stored(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: ShardedTensor) -> Tensor:
         contents = x._contents
-        ctx.like = Contents(
-            torch.empty(0), contents.edge, contents.group, contents.identity, contents.timeout
-        )
+        ctx.like = Contents(torch.empty(0), contents.edge, contents.group, contents.identity, contents.timeout)
         ctx.shape = x.shape
-        return (
-            x._shard().take(contents.data, contents.group.rank)
-            if contents.is_whole
-            else contents.data.detach()
-        )
+        return x._shard().take(contents.data, contents.group.rank) if contents.is_whole else contents.data.detach()
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Tensor:  # type: ignore[override]
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
         return _wrap(grad, ctx.like, ctx.shape, "'")
 
 
 def check_gradients(group: Group, grads: list[Tensor]) -> None:
     """Each rank uses its own part of an upstream gradient, so all must hold the same one."""
-    facts = {("step", ""): "a backward pass"} | {
-        ("gradient", f"of output {i}"): x for i, x in enumerate(grads)
-    }
+    facts = {("step", ""): "a backward pass"} | {("gradient", f"of output {i}"): x for i, x in enumerate(grads)}
     Agreement(group, grads[0].device, facts)
 
 
-def from_local(
-    local: Tensor, edge: Edge, length: int, group: Group, identity: str, timeout: float
-) -> ShardedTensor:
+def from_local(local: Tensor, edge: Edge, length: int, group: Group, identity: str, timeout: float) -> ShardedTensor:
     return _FromLocal.apply(local, Contents(local, edge, group, identity, timeout), length)
 
 
@@ -276,7 +263,7 @@ class _Shard(torch.autograd.Function):
         return _wrap(shard.take(x, contents.group.rank), contents, x.shape, "")
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:  # type: ignore[override]
+    def backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
         return grad._whole(_PATIENCE) if isinstance(grad, ShardedTensor) else grad, None
 
 
@@ -289,9 +276,7 @@ def shard(x: Tensor, dim: int, mesh: Any = None) -> ShardedTensor:
     x, settings = full(x), options.resolve(options.parse({"mesh": mesh}))
     group, identity = find_group(settings.mesh, x.device)[0], ""
     if group.size > 1:
-        agreement = Agreement(
-            group, x.device, {("step", ""): f"shard(x, {dim % x.ndim})", ("input", "of shard"): x}
-        )
+        agreement = Agreement(group, x.device, {("step", ""): f"shard(x, {dim % x.ndim})", ("input", "of shard"): x})
         agreement.finish()
         identity = str(agreement.number)
     return _Shard.apply(x, Contents(x, Edge(dim % x.ndim), group, identity, settings.gather_timeout))

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
@@ -19,13 +21,9 @@ def _directory(shard: Shard, device: torch.device) -> tuple[Tensor, Tensor]:
         runs.append((stop - start, owner, stored[owner] - start, sizes[owner]))
         stored[owner] += stop - start
     table = torch.tensor(runs, device=device)
-    owner, shift, size = table[:, 1:].repeat_interleave(table[:, 0], 0, output_size=layout.length).unbind(1)
-    rows = (
-        torch.arange(layout.length, device=device)
-        + shift
-        + size * torch.arange(shard.outer, device=device)[:, None]
-    )
-    return owner.repeat(shard.outer), rows.flatten()
+    owners, shift, size = table[:, 1:].repeat_interleave(table[:, 0], 0, output_size=layout.length).unbind(1)
+    rows = torch.arange(layout.length, device=device) + shift + size * torch.arange(shard.outer, device=device)[:, None]
+    return owners.repeat(shard.outer), rows.flatten()
 
 
 class Shuffle:
@@ -42,9 +40,7 @@ class Shuffle:
             index, taker, place = index[inside], taker[inside], place[inside]
         holder, row = holder[index], row[index]
         #: Entries by ``(holder, taker)``.
-        self.counts = (
-            torch.bincount(holder * group.size + taker, minlength=group.size**2).view(group.size, -1).cpu()
-        )
+        self.counts = torch.bincount(holder * group.size + taker, minlength=group.size**2).view(group.size, -1).cpu()
         held, taken = holder == group.rank, taker == group.rank
         self._rows = row[held][taker[held].argsort(stable=True)]
         self._places = place[taken][holder[taken].argsort(stable=True)]
@@ -53,16 +49,12 @@ class Shuffle:
         tokens, me = x.movedim(self.source.dim, 0), self.group.rank
         parts = tokens[rows.to(x.device, non_blocking=True)].split(counts[me].tolist())
         shapes = [(count, *tokens.shape[1:]) for count in counts[:, me].tolist()]
-        return collectives.exchange(self.group, parts, shapes)().view(
-            int(counts[:, me].sum()), *tokens.shape[1:]
-        )
+        return collectives.exchange(self.group, parts, shapes)().view(int(counts[:, me].sum()), *tokens.shape[1:])
 
     def pull(self, x: Tensor) -> Tensor:
         """This rank's part of ``source[index]``."""
         result = x.new_zeros(self.target.at(self.source.dim).shape(x.shape, self.group.rank))
-        result.movedim(self.source.dim, 0)[self._places.to(x.device)] = self._exchange(
-            x, self._rows, self.counts
-        )
+        result.movedim(self.source.dim, 0)[self._places.to(x.device)] = self._exchange(x, self._rows, self.counts)
         return result
 
     def push(self, base: Tensor, values: Tensor, accumulate: bool) -> Tensor:
@@ -83,14 +75,11 @@ def with_halo(layout: Layout, stride: int, margin: int) -> Layout:
 
 def halo_index(layout: Layout, stride: int, margin: int, padding: int) -> Tensor:
     """The position of each entry of `with_halo`. It stays on the CPU, so that no device is waited for."""
-    runs = [
-        torch.arange(start * stride, (stop + margin) * stride, device="cpu")
-        for _, start, stop in layout.runs()
-    ]
+    runs = [torch.arange(start * stride, (stop + margin) * stride, device="cpu") for _, start, stop in layout.runs()]
     return torch.cat(runs) - padding
 
 
-_SCANS = {"cumsum": torch.add, "cumprod": torch.mul, "logcumsumexp": torch.logaddexp}
+_SCANS: dict[str, Callable[..., Tensor]] = {"cumsum": torch.add, "cumprod": torch.mul, "logcumsumexp": torch.logaddexp}
 
 
 def scan(group: Group, x: Tensor, shard: Shard, name: str) -> Tensor:
@@ -106,8 +95,7 @@ def scan(group: Group, x: Tensor, shard: Shard, name: str) -> Tensor:
     shapes = [(layout.owners.count(rank), *tokens.shape[1:]) for rank in range(group.size)]
     totals = torch.cat([tokens[:0], *(run[-1:] for run in runs)])
     by_rank = [
-        iter(part)
-        for part in collectives.unpack(collectives.exchange(group, [totals] * group.size, shapes)(), shapes)
+        iter(part) for part in collectives.unpack(collectives.exchange(group, [totals] * group.size, shapes)(), shapes)
     ]
     before = running(torch.stack([next(by_rank[owner]) for owner in layout.owners]), 0)
     for number, run in zip(mine, runs):

@@ -27,6 +27,7 @@ from cp_compile.passes.nodes import arguments, is_tensor, source_line, value, va
 from cp_compile.passes.propagate import size_in_bytes
 from cp_compile.report import AttentionReport, Explanation
 from cp_compile.sharded import Contents, ShardedTensor
+from cp_compile.shuffle import Shuffle
 from cp_compile.torch_internals import pytree
 
 _ACCELERATORS_PER_NODE = 8
@@ -35,11 +36,7 @@ _MOST_ENTRIES = 1 << 28
 
 
 def explain(
-    model: Callable[..., Any],
-    *args: Any,
-    world_size: int,
-    options: Mapping[str, Any] | None = None,
-    **kwargs: Any,
+    model: Callable[..., Any], *args: Any, world_size: int, options: Mapping[str, Any] | None = None, **kwargs: Any
 ) -> Explanation:
     """What ``torch.compile(model, backend="cp", options=options)(*args, **kwargs)`` would do on `world_size` ranks.
 
@@ -47,9 +44,7 @@ def explain(
     their values decide which tiles are skipped.
     """
     if isinstance(world_size, bool) or not isinstance(world_size, int) or world_size < 1:
-        raise ValueError(
-            f"cp_compile.explain: world_size is {world_size!r}, but must be a positive whole number."
-        )
+        raise ValueError(f"cp_compile.explain: world_size is {world_size!r}, but must be a positive whole number.")
     survey = _Survey(world_size, settings_module.parse(options or {}))
     model = internals.uncompiled(model)
     if isinstance(model, torch.nn.Module) and any(x.is_meta for x in model.parameters()):
@@ -75,9 +70,7 @@ class _Survey:
         self._plans: dict[Any, Plan] = {}
 
     def to_meta(self, x: Tensor) -> Tensor:
-        return self._stand_in(
-            torch.empty_like(x, device="meta").requires_grad_(x.requires_grad), self._known(x)
-        )
+        return self._stand_in(torch.empty_like(x, device="meta").requires_grad_(x.requires_grad), self._known(x))
 
     def _stand_in(self, x: Tensor, known: Tensor | None) -> Tensor:
         self._values[id(x)] = x, known
@@ -93,18 +86,14 @@ class _Survey:
     def backend(self, module: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         settings = settings_for(module, self.options)
         on_cpu = device_of(module.graph).type == "cpu"
-        job = Job(
-            module, list(inputs), settings, self.group, self.group.size if on_cpu else _ACCELERATORS_PER_NODE
-        )
+        job = Job(module, list(inputs), settings, self.group, self.group.size if on_cpu else _ACCELERATORS_PER_NODE)
         outputs = boundaries.outputs_of(module.graph)
         found: dict[str, Any] = {}
 
         def look(joint: Graph) -> None:
             pipeline = job.pipeline()
             pipeline.run(joint)
-            found.update(
-                graph=joint, edges=pipeline.edges, fallbacks=pipeline.fallbacks, saved=_saved_bytes(joint)
-            )
+            found.update(graph=joint, edges=pipeline.edges, fallbacks=pipeline.fallbacks, saved=_saved_bytes(joint))
 
         with boundaries.probed_outputs(module):
             compiler.inspect(module, _off_meta(module, job.inputs), look)
@@ -116,10 +105,7 @@ class _Survey:
             self.explanation.fallbacks += found["fallbacks"]
             self.explanation.activation_bytes += found["saved"]
             evaluate = _Evaluator(module.graph, known)
-            return [
-                self._output(node, found["edges"].get(number), evaluate)
-                for number, node in enumerate(outputs)
-            ]
+            return [self._output(node, found["edges"].get(number), evaluate) for number, node in enumerate(outputs)]
 
         return run
 
@@ -130,9 +116,7 @@ class _Survey:
         known = None if fake.is_floating_point() else evaluate(node)
 
         def zeros(shape: Sequence[int]) -> Tensor:
-            return torch.zeros((), dtype=fake.dtype, device=fake.device).expand(
-                list(map(internals.hint, shape))
-            )
+            return torch.zeros((), dtype=fake.dtype, device=fake.device).expand(list(map(internals.hint, shape)))
 
         whole = zeros(fake.shape) if known is None else known.to(fake.device)
         if edge:
@@ -146,12 +130,10 @@ class _Survey:
             named = arguments(node)
             spec, group = Spec.from_text(named["spec"]), self.group if named["group"] else Group()
             given = values(
-                [
-                    named[name]
-                    for name in ("q", "k", "v", "operands", "scalars", "spec", "q_layout", "kv_layout")
-                ]
+                [named[name] for name in ("q", "k", "v", "operands", "scalars", "spec", "q_layout", "kv_layout")]
             )
-            call = attention_ops.describe(*given, group)._replace(device=torch.device("cpu"))
+            call = attention_ops.describe(*given, group=group)  # type: ignore[misc]
+            call = call._replace(device=torch.device("cpu"))
             needed = attention_ops.mask_operands(spec)
             operands = [evaluate(x) if i in needed else None for i, x in enumerate(named["operands"])]
             key = call, attention_ops.digest_of([x for x in operands if x is not None])
@@ -162,12 +144,10 @@ class _Survey:
             is_exact = all(operands[i] is not None for i in needed)
             explanation.attention.append(AttentionReport.of(source_line(node), plan, sent, is_exact, ranks))
         for node in graph.nodes:
-            if node.target in (ops.gather, ops.reshard):
-                explanation.other_bytes += _moved_bytes(node, ranks)
-            elif node.target is ops.all_reduce:
-                explanation.reduced_bytes += sum(
-                    x.numel() * collectives.reduced_dtype(x.dtype).itemsize for x in value(node)[:-1]
-                )
+            if node.target is ops.all_reduce and node.args[1] == "sum":
+                explanation.reduced_bytes += _reduced_bytes(node)
+            elif node.target in ops.COLLECTIVES:
+                explanation.other_bytes += _moved_bytes(node, self.group, evaluate)
 
 
 def _off_meta(module: GraphModule, inputs: Sequence[Any]) -> list[Any]:
@@ -191,23 +171,36 @@ def _off_meta(module: GraphModule, inputs: Sequence[Any]) -> list[Any]:
 def _backward_bytes(node: Node, plan: Plan) -> np.ndarray:
     named = arguments(node)
     moving = [value(named["operands"][i]) for i in named["wanted"] if i in plan.call.spec.row_operands]
-    row_bytes = (
-        sum(x.numel() for x in moving) * value(named["lse"]).element_size() // value(named["q"]).shape[2]
-    )
+    row_bytes = sum(x.numel() for x in moving) * value(named["lse"]).element_size() // value(named["q"]).shape[2]
     return plan.cost.backward_bytes(named["grad_lse"] is not None, row_bytes)
 
 
-def _moved_bytes(node: Node, ranks: int) -> np.ndarray:
-    """What each rank sends for a gather or a change of layout."""
-    fake, source = value(node.args[0]), Shard.decode(values(node.args[1]))
-    layout = source.layout
-    token = math.prod(source.shape(fake.shape, None)) // layout.length * fake.element_size()
-    if node.target is ops.gather:
-        return np.array([layout.size(rank) for rank in range(ranks)]) * token * (ranks - 1)
-    sent = np.zeros(ranks, np.int64)
-    for owner, taker, tokens in collectives.overlaps(layout, Shard.decode(values(node.args[2])).layout):
-        sent[owner] += tokens * token * (owner != taker)
-    return sent
+def _reduced_bytes(node: Node) -> int:
+    return sum(x.numel() * collectives.reduced_dtype(x.dtype).itemsize for x in value(node)[:-1])
+
+
+def _moved_bytes(node: Node, group: Group, evaluate: _Evaluator) -> np.ndarray:
+    """What each rank sends for a collective other than attention and sums."""
+    named, ranks = values(arguments(node)), group.size
+    if node.target is ops.all_reduce:
+        return np.full(ranks, _reduced_bytes(node) * (ranks - 1))
+    fake, source = value(node.args[0]), Shard.decode(named.get("source") or named["shard"])
+    layout, entry = source.layout, math.prod(fake.shape[: source.dim] + fake.shape[source.dim + 1 :])
+    counts = np.zeros((ranks, ranks), np.int64)  # entries, as (sender, receiver)
+    if node.target is ops.scan:
+        counts += np.bincount(layout.owners, minlength=ranks)[:, None]
+        fake = fake.new_empty((), dtype=collectives.reduced_dtype(fake.dtype))
+    elif node.target is ops.gather:
+        counts += [[layout.size(rank) * source.outer] for rank in range(ranks)]
+    elif node.target is ops.reshard:
+        for owner, taker, tokens in collectives.overlaps(layout, Shard.decode(named["target"]).layout):
+            counts[owner, taker] += tokens * source.outer
+    elif (index := evaluate(arguments(node)["index"])) is None:
+        counts += len(named["index"]) // ranks**2
+    else:
+        counts = Shuffle(group, source, Shard.decode(named["target"]), index, named["is_padded"]).counts.numpy()
+    sent = counts.sum(0 if node.target is ops.push else 1) - counts.diagonal()
+    return sent * entry * fake.element_size()
 
 
 def _saved_bytes(joint: Graph) -> int:
@@ -241,20 +234,18 @@ class _Evaluator:
     def _is_cheap(node: Node) -> bool:
         fakes = [x for x in pytree.tree_leaves(value(node)) if isinstance(x, Tensor)]
         is_small = all(internals.hint(x.numel()) <= _MOST_ENTRIES and not x.requires_grad for x in fakes)
-        return is_small and node.op.startswith("call_") and "cp_compile" not in str(node.target)
+        return (
+            is_small
+            and node.op.startswith("call_")
+            and (node.target is ops.halo_index or "cp_compile" not in str(node.target))
+        )
 
     def _compute(self, node: Node) -> Any:
         def on_cpu(x: Any) -> Any:
             x = self._values[x] if isinstance(x, Node) else x
-            return (
-                torch.device("cpu")
-                if isinstance(x, torch.device)
-                else x.cpu()
-                if isinstance(x, Tensor)
-                else x
-            )
+            return torch.device("cpu") if isinstance(x, torch.device) else x.cpu() if isinstance(x, Tensor) else x
 
         args, kwargs = torch.fx.node.map_aggregate((node.args, node.kwargs), on_cpu)
         if node.op == "call_method":
             return getattr(args[0], str(node.target))(*args[1:], **kwargs)
-        return node.target(*args, **kwargs)  # type: ignore[operator]
+        return node.target(*args, **kwargs)

@@ -10,7 +10,8 @@ from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.source import GlobalStateSource
 from torch._functorch.aot_autograd import make_boxed_func
 from torch._functorch.partitioners import min_cut_rematerialization_partition
-from torch._guards import CompileContext, TracingContext, detect_fake_mode
+from torch._guards import CompileContext, TracingContext
+from torch._guards import detect_fake_mode as _detect_fake_mode
 from torch._inductor import config as inductor_config
 from torch._inductor.compile_fx import compile_fx
 from torch._inductor.custom_graph_pass import CustomGraphPass
@@ -27,7 +28,6 @@ __all__ = [
     "OpOverload",
     "aot_autograd",
     "compile_fx",
-    "detect_fake_mode",
     "enable_python_dispatcher",
     "inductor_config",
     "is_fake",
@@ -40,11 +40,12 @@ __all__ = [
 ]
 
 aten = torch.ops.aten
-resolve_process_group: Callable[[str], Any] = _resolve_process_group  # type: ignore[assignment]
+resolve_process_group: Callable[..., Any] = _resolve_process_group
 make_wrapper_subclass = Tensor._make_wrapper_subclass
 no_torch_function: Any = torch._C._disabled_torch_function_impl
 maybe_mark_dynamic = torch._dynamo.maybe_mark_dynamic
 check = torch._check
+detect_fake_mode: Callable[..., Any] = _detect_fake_mode
 fake_mode_of: Callable[[Tensor], Any] = maybe_get_fake_mode
 
 
@@ -144,9 +145,7 @@ def saved_for_backward(joint: torch.fx.Graph) -> list[torch.fx.Node]:
 
 
 def is_input_view(node: Any) -> bool:
-    return node.op == "placeholder" or (
-        getattr(node.target, "is_view", False) and is_input_view(node.args[0])
-    )
+    return node.op == "placeholder" or (getattr(node.target, "is_view", False) and is_input_view(node.args[0]))
 
 
 def is_last_compile() -> bool:
@@ -190,9 +189,7 @@ def flash_forward(
     q: Tensor, k: Tensor, v: Tensor, causal: bool, mask: Tensor | None, scale: float
 ) -> tuple[Tensor, Tensor]:
     if q.is_cpu:
-        return aten._scaled_dot_product_flash_attention_for_cpu(
-            q, k, v, 0.0, causal, attn_mask=mask, scale=scale
-        )
+        return aten._scaled_dot_product_flash_attention_for_cpu(q, k, v, 0.0, causal, attn_mask=mask, scale=scale)
     return aten._scaled_dot_product_flash_attention(q, k, v, 0.0, causal, scale=scale)[:2]
 
 

@@ -35,12 +35,7 @@ model = torch.compile(nn.Sequential(first, second), backend="cp", fullgraph=True
 with cp_compile.config.patch(strategy="ring"):
     output = cp_compile.full(model(x))
     if dist.get_rank() == 0:
-        print(
-            [
-                call.strategy
-                for call in cp_compile.explain(model, x, world_size=dist.get_world_size()).attention
-            ]
-        )
+        print([call.strategy for call in cp_compile.explain(model, x, world_size=dist.get_world_size()).attention])
 torch.testing.assert_close(output, expected)
 dist.barrier()
 dist.destroy_process_group()

@@ -19,9 +19,7 @@ if torch.cuda.device_count() >= ranks:
 
 torch.manual_seed(0)  # the same weights and the same batches on every rank
 sizes = {"hidden_size": 128, "intermediate_size": 352, "num_attention_heads": 4, "num_key_value_heads": 2}
-llama = LlamaForCausalLM(LlamaConfig(vocab_size=256, num_hidden_layers=2, use_cache=False, **sizes)).to(
-    device
-)
+llama = LlamaForCausalLM(LlamaConfig(vocab_size=256, num_hidden_layers=2, use_cache=False, **sizes)).to(device)
 model = torch.compile(llama, backend="cp")  # the one line
 
 
@@ -50,16 +48,10 @@ def measure(model, ids):
     loss.backward()
     gradients = torch.cat([x.grad.flatten() for x in llama.parameters()]).cpu()
     weights = {x.untyped_storage().data_ptr() for x in llama.parameters()}
-    return (
-        gradients,
-        time.perf_counter() - begin,
-        sum(n for address, n in saved.items() if address not in weights),
-    )
+    return (gradients, time.perf_counter() - begin, sum(n for address, n in saved.items() if address not in weights))
 
 
-say(
-    f"Llama, {LENGTH} tokens, {ranks} ranks on {device.type}. The first step compiles, which takes a minute or two."
-)
+say(f"Llama, {LENGTH} tokens, {ranks} ranks on {device.type}. The first step compiles, which takes a minute or two.")
 optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3)
 for step in range(1, STEPS + 1):
     ids = batch()

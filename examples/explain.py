@@ -11,9 +11,7 @@ from transformers import LlamaConfig, LlamaForCausalLM
 import cp_compile
 
 with torch.device("meta"):
-    model = LlamaForCausalLM(
-        LlamaConfig(num_hidden_layers=2, num_key_value_heads=8, use_cache=False)
-    ).bfloat16()
+    model = LlamaForCausalLM(LlamaConfig(num_hidden_layers=2, num_key_value_heads=8, use_cache=False)).bfloat16()
 positions = torch.cat([torch.arange(length) for length in (9000, 3000, 26000, 2000, 14000, 11536)])[None]
 ids = torch.zeros_like(positions)
 

@@ -43,7 +43,9 @@ def train(model):
 
 def complete(model):
     ids = batches[0][:, :64]
-    output = model.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=16, do_sample=False, pad_token_id=0)
+    output = model.generate(
+        ids, attention_mask=torch.ones_like(ids), max_new_tokens=16, do_sample=False, pad_token_id=0
+    )
     return tokenizer.decode(output[0, 64:])
 
 

@@ -13,15 +13,7 @@ from cp_compile.attention import ops
 from cp_compile.attention.spec import Spec
 from cp_compile.layout import Layout, Shard
 from cp_compile.passes.factors import SUM, Axes, Placement, Split
-from cp_compile.passes.nodes import (
-    Builder,
-    arguments,
-    same,
-    tensor_operands,
-    value,
-    view_source,
-    with_operands,
-)
+from cp_compile.passes.nodes import Builder, arguments, same, tensor_operands, value, view_source, with_operands
 
 _TOKENS = 2
 
@@ -44,9 +36,7 @@ class AttentionSharding:
             # A sequence folded into the batch, as in windowed attention, needs no communication.
             if shard.dim == 0 and "b" not in spec.score.variables and not spec.dropout:
                 return AttentionSharding(shard, shard, {})
-        layouts: dict[str, Layout] = {
-            x: s.layout for x, s in shards.items() if s.dim == _TOKENS and s.is_plain
-        }
+        layouts: dict[str, Layout] = {x: s.layout for x, s in shards.items() if s.dim == _TOKENS and s.is_plain}
         q, kv = layouts.get("q"), layouts.get("k") or layouts.get("v")
         if same(q_length, kv_length):
             q = kv = q or kv
@@ -60,18 +50,12 @@ class AttentionSharding:
             kv = q if same(q_length, kv_length) else axes.zigzag(kv_length)
         if q is None and kv is None:
             return None
-        rows = (
-            {i: Shard(dim, q) for i, dim in _dense_operands(spec, named["operands"], q_length).items()}
-            if q
-            else {}
-        )
-        return AttentionSharding(q and Shard(_TOKENS, q), kv and Shard(_TOKENS, kv), rows)
+        rows = {i: Shard(dim, q) for i, dim in _dense_operands(spec, named["operands"], q_length).items()} if q else {}
+        return AttentionSharding(Shard(_TOKENS, q) if q else None, Shard(_TOKENS, kv) if kv else None, rows)
 
     def split(self, node: Node, axes: Axes) -> Split:
         named = arguments(node)
-        by_name = {"k": self.kv, "v": self.kv} | dict.fromkeys(
-            ("q", "grad_out", "out", "lse", "grad_lse"), self.q
-        )
+        by_name = {"k": self.kv, "v": self.kv} | dict.fromkeys(("q", "grad_out", "out", "lse", "grad_lse"), self.q)
         operands: list[Placement] = []
         for name, arg in named.items():
             if name == "operands":
@@ -85,14 +69,9 @@ class AttentionSharding:
         def emit(build: Builder, local: list[Node]) -> Node:
             args = dict(zip(named, with_operands(node, local)[0]))
             if not (self.q and self.q.dim == 0):
-                args["q_layout"], args["kv_layout"] = (
-                    x.layout.encode() if x else [] for x in (self.q, self.kv)
-                )
-                args["group"], args["spec"] = (
-                    axes.group.name,
-                    self._spec(Spec.from_text(named["spec"])).to_text(),
-                )
-            return build(node.target, *args.values())  # type: ignore[arg-type]
+                args["q_layout"], args["kv_layout"] = (x.layout.encode() if x else [] for x in (self.q, self.kv))
+                args["group"], args["spec"] = (axes.group.name, self._spec(Spec.from_text(named["spec"])).to_text())
+            return build(node.target, *args.values())
 
         return Split(operands, [*results, None], emit)
 
@@ -102,14 +81,12 @@ class AttentionSharding:
                 return expr.rebuild(node, [expr.ROW if i is expr.Q else i for i in args])
             return None
 
-        return dataclasses.replace(
-            spec, score=expr.rewrite(spec.score, by_row), row_operands=tuple(self.rows)
-        )
+        return dataclasses.replace(spec, score=expr.rewrite(spec.score, by_row), row_operands=tuple(self.rows))
 
 
 def _dense_operands(spec: Spec, operands: list[Node], q_length: object) -> dict[int, int]:
     """The query dimension of each square that the graph computes. An input is whole already."""
-    found = {}
+    found: dict[int, int] = {}
     for number, operand in enumerate(operands):
         reads = {load.args for load in expr.loads(spec.score) if load.value == number}
         if len(reads) == 1 and view_source(operand).op != "placeholder":

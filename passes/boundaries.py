@@ -69,9 +69,9 @@ def probed_outputs(module: GraphModule) -> Iterator[None]:
     probes = list(outputs)
     with graph.inserting_before(output):
         for number, node in enumerate(outputs):
-            if is_tensor(node) and value(node).ndim and not internals.is_foreign_subclass(value(node)):
-                if users[_storage(node)] == 1 and value(node).layout == torch.strided:
-                    probes[number] = graph.call_function(ops.probe, (node, number))
+            is_plain = is_tensor(node) and not internals.is_foreign_subclass(value(node))
+            if is_plain and value(node).ndim and value(node).layout == torch.strided and users[_storage(node)] == 1:
+                probes[number] = graph.call_function(ops.probe, (node, number))
     output.args = (tuple(probes),)
     module.recompile()
     yield
@@ -80,18 +80,14 @@ def probed_outputs(module: GraphModule) -> Iterator[None]:
         graph.erase_node(probe)
 
 
-def keep_outputs_sharded(
-    joint: Graph, sharding: Sharding, allowed: Callable[[int, bool], bool]
-) -> dict[int, Edge]:
+def keep_outputs_sharded(joint: Graph, sharding: Sharding, allowed: Callable[[int, bool], bool]) -> dict[int, Edge]:
     """Choose the probed outputs that leave as shards. `allowed` gets a number, and whether it is anchored."""
     found = {}
     for probe in joint.find_nodes(op="call_function", target=ops.probe):
         node, number = probe.args
         shard = sharding.placement(node)
         if not (
-            isinstance(shard, Shard)
-            and value(node).is_floating_point()
-            and sharding.axes.is_long(shard.layout.length)
+            isinstance(shard, Shard) and value(node).is_floating_point() and sharding.axes.is_long(shard.layout.length)
         ):
             continue
         if isinstance(formula(shard.outer), int) and allowed(number, sharding.is_anchored(node)):

@@ -23,9 +23,7 @@ def _empty(build: Builder, node: Node) -> Node | None:
     fake = value(node)
     if not is_dense(fake):
         return None
-    return build(
-        aten.empty_permuted.default, list(fake.shape), dim_order(fake), dtype=fake.dtype, device=fake.device
-    )
+    return build(aten.empty_permuted.default, list(fake.shape), dim_order(fake), dtype=fake.dtype, device=fake.device)
 
 
 def _uniform(build: Builder, like: Tensor) -> Node:
@@ -37,9 +35,7 @@ def _bernoulli(build: Builder, node: Node) -> Node | None:
     if named.get("generator"):
         return None
     chance = named.get("p", named["self"])
-    drawn = build(
-        aten.lt.Tensor if is_tensor(chance) else aten.lt.Scalar, _uniform(build, value(node)), chance
-    )
+    drawn = build(aten.lt.Tensor if is_tensor(chance) else aten.lt.Scalar, _uniform(build, value(node)), chance)
     return build.ordered_like(build.cast(drawn, value(node).dtype), value(node))
 
 
@@ -72,7 +68,9 @@ def _crop(build: Builder, node: Node) -> Node | None:
 def _masked_look_up(build: Builder, node: Node) -> Node:
     x, mask, indices, fill = node.args
     sizes = value(x).shape
-    indices = [i and build(aten.clamp_max.default, build(aten.clamp_min.default, i, -n), n - 1) for i, n in zip(indices, sizes)]
+    indices = [
+        i and build(aten.clamp_max.default, build(aten.clamp_min.default, i, -n), n - 1) for i, n in zip(indices, sizes)
+    ]
     return build(aten.where.self, mask, build(aten._unsafe_index.Tensor, x, indices), build.full([], fill, value(node)))
 
 

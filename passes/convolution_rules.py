@@ -61,28 +61,21 @@ class _Halo:
         return build.collective(ops.push, zeros, grad, *self._shuffle(build), True)
 
     def _runs(self, build: ShardBuilder, x: Node, gap: int) -> list[Node]:
-        sizes = [
-            stop - start for owner, start, stop in self.outputs.layout.runs() if owner == build.group.rank
-        ]
+        sizes = [stop - start for owner, start, stop in self.outputs.layout.runs() if owner == build.group.rank]
         starts = itertools.accumulate((size + gap for size in sizes), initial=0)
         return [
-            build(aten.slice.Tensor, x, self.outputs.dim, start, start + size)
-            for start, size in zip(starts, sizes)
+            build(aten.slice.Tensor, x, self.outputs.dim, start, start + size) for start, size in zip(starts, sizes)
         ]
 
     def drop_joints(self, build: ShardBuilder, x: Node) -> Node:
-        return (
-            build(aten.cat.default, self._runs(build, x, self.margin), self.outputs.dim) if self.margin else x
-        )
+        return build(aten.cat.default, self._runs(build, x, self.margin), self.outputs.dim) if self.margin else x
 
     def add_joints(self, build: ShardBuilder, x: Node) -> Node:
         dim, shape = self.outputs.dim, value(x).shape
         if not self.margin:
             return x
         joint = build.full([*shape[:dim], self.margin, *shape[dim + 1 :]], 0, value(x))
-        return build(
-            aten.cat.default, [part for run in self._runs(build, x, 0) for part in (joint, run)][1:], dim
-        )
+        return build(aten.cat.default, [part for run in self._runs(build, x, 0) for part in (joint, run)][1:], dim)
 
 
 def _counterpart(layout: Layout, length: Size, stride: int, axes: Axes) -> Layout | None:
@@ -129,11 +122,7 @@ def _convolution_backward(node: Node, offer: Offer, axes: Axes) -> Split | None:
 
     def emit(build: ShardBuilder, operands: list[Node]) -> list[Node | None]:
         grad, x, weight = operands
-        changes = {
-            "grad_output": halo.add_joints(build, grad),
-            "input": halo.fetch(build, x),
-            "weight": weight,
-        }
+        changes = {"grad_output": halo.add_joints(build, grad), "input": halo.fetch(build, x), "weight": weight}
         local = build(node.target, *(named | changes | {"padding": halo.local_padding}).values())
         grads = [None if fake is None else build.item(local, i) for i, fake in enumerate(results_of(node))]
         return [grads[0] and halo.send_back(build, grads[0], x), *grads[1:]]

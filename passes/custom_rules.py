@@ -21,27 +21,19 @@ def register_rule(op: Any, equation: str) -> None:
     ``_`` must stay whole, and ``...`` stands for any number of dimensions. A result that lacks a name is
     taken to be a sum over it. Register the op's backward op too, if it has its own.
     """
-    name = (
-        op
-        if isinstance(op, str)
-        else getattr(op, "_qualname", None) or getattr(op, "_qualified_op_name", None)
-    )
+    name = op if isinstance(op, str) else getattr(op, "_qualname", None) or getattr(op, "_qualified_op_name", None)
     name = name or (op.name() if hasattr(op, "overloadpacket") else None)
     if not name or "::" not in name or not isinstance(equation, str) or equation.count("->") != 1:
         raise ValueError(
             f"register_rule takes a custom op and an equation such as 'b s _, _ -> b s _', not {op!r} and {equation!r}."
         )
-    operand_terms, result_terms = (
-        [term.split() for term in side.split(",")] for side in equation.split("->")
-    )
+    operand_terms, result_terms = ([term.split() for term in side.split(",")] for side in equation.split("->"))
 
     def labelled(terms: list[list[str]], tensors: list[Any]) -> list[Labels]:
         found = [_labels(term, x.ndim) for term, x in zip(terms, tensors)]
         if len(terms) != len(tensors) or any(len(labels) != x.ndim for labels, x in zip(found, tensors)):
             shapes = [tuple(x.shape) for x in tensors]
-            raise ValueError(
-                f"cp_compile: the rule {equation!r} for {name} does not fit tensors of shapes {shapes}."
-            )
+            raise ValueError(f"cp_compile: the rule {equation!r} for {name} does not fit tensors of shapes {shapes}.")
         return found
 
     def split(node: Node, offer: Offer, axes: Axes) -> Split | None:

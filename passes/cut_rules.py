@@ -78,9 +78,7 @@ def _split(node: Node, offer: Offer, axes: Axes) -> Split | None:
     parts = [shard.layout.cut(start, stop) for start, stop in itertools.pairwise(stops)]
     sizes = [part.size(axes.group.rank) for part in parts]
     results = [Shard(shard.dim, part) for part in parts]
-    return Split(
-        [shard], results, lambda build, xs: build(aten.split_with_sizes.default, xs[0], sizes, shard.dim)
-    )
+    return Split([shard], results, lambda build, xs: build(aten.split_with_sizes.default, xs[0], sizes, shard.dim))
 
 
 @rule(aten.select)

@@ -75,9 +75,7 @@ class Lifter:
         if all(i.op == "var" or i is ZERO for i in index) or entry is self.load(table, tuple(index)):
             return entry
         sizes = map(self.number, value(table).shape)
-        return self.at(
-            table, [apply("where", apply("lt", i, 0), apply("add", i, n), i) for i, n in zip(index, sizes)]
-        )
+        return self.at(table, [apply("where", apply("lt", i, 0), apply("add", i, n), i) for i, n in zip(index, sizes)])
 
     def translate(self, node: Node, index: Index) -> Expr:
         """The formula of an ATen node in terms of its operands."""
@@ -91,10 +89,7 @@ class Lifter:
 
     def collect(self, root: Expr) -> tuple[Expr, list[Node], list[Size]]:
         """`root`, renumbered to read only the tensors and sizes returned with it."""
-        used = {
-            op: list(dict.fromkeys(x.value for x in expr.walk(root) if x.op == op))
-            for op in ("load", "scalar")
-        }
+        used = {op: list(dict.fromkeys(x.value for x in expr.walk(root) if x.op == op)) for op in ("load", "scalar")}
 
         def renumber(node: Expr, args: list[Expr]) -> Expr | None:
             if node.op not in used:
@@ -126,9 +121,7 @@ def _op(name: str) -> Callable[..., Expr]:
 
 def _truncated_quotient(a: Expr, b: Expr) -> Expr:
     quotient = apply("floordiv", apply("abs", a), apply("abs", b))
-    return apply(
-        "where", apply("xor", apply("lt", a, 0), apply("lt", b, 0)), apply("neg", quotient), quotient
-    )
+    return apply("where", apply("xor", apply("lt", a, 0), apply("lt", b, 0)), apply("neg", quotient), quotient)
 
 
 #: Pointwise ops that compute in the type of their result.
@@ -181,17 +174,13 @@ def _comparison(lifter: Lifter, node: Node, index: Index, named: dict[str, Any])
 
 @_formula_of(aten.add, aten.sub)
 def _sum(lifter: Lifter, node: Node, index: Index, named: dict[str, Any]) -> Expr:
-    a, b, alpha = (
-        lifter.broadcast(named[name], index, value(node).dtype) for name in ("self", "other", "alpha")
-    )
+    a, b, alpha = (lifter.broadcast(named[name], index, value(node).dtype) for name in ("self", "other", "alpha"))
     return _op("add" if packet(node) is aten.add else "sub")(a, _op("mul")(b, alpha))
 
 
 @_formula_of(aten.div)
 def _quotient(lifter: Lifter, node: Node, index: Index, named: dict[str, Any]) -> Expr:
-    divide = {None: _op("div"), "floor": _op("floordiv"), "trunc": _truncated_quotient}[
-        named.get("rounding_mode")
-    ]
+    divide = {None: _op("div"), "floor": _op("floordiv"), "trunc": _truncated_quotient}[named.get("rounding_mode")]
     return divide(*(lifter.broadcast(x, index, value(node).dtype) for x in node.args))
 
 
@@ -220,9 +209,7 @@ def _literal(lifter: Lifter, node: Node, index: Index, named: dict[str, Any]) ->
     if named["self"].op != "get_attr" or not same(value(node).numel(), 1):
         raise Opaque
     with real_tensors():
-        return lifter.number(
-            getattr(node.graph.owning_module, named["self"].target).item(), value(node).dtype
-        )
+        return lifter.number(getattr(node.graph.owning_module, named["self"].target).item(), value(node).dtype)
 
 
 @_formula_of(prims.iota)
@@ -358,9 +345,7 @@ def _index(lifter: Lifter, node: Node, index: Index, named: dict[str, Any]) -> E
         raise Opaque
     span, places = index_dims(indices, value(named["self"]).ndim)
     entries = [
-        lifter.broadcast(indices[dim], index[span.start : span.stop], torch.int64)
-        if place is None
-        else index[place]
+        lifter.broadcast(indices[dim], index[span.start : span.stop], torch.int64) if place is None else index[place]
         for dim, place in enumerate(places)
     ]
     return lifter.look_up(named["self"], entries)

@@ -31,9 +31,7 @@ class Lookup:
         self.table = value(self.named["self"])
         self.dims = [dim for dim, index in enumerate(self.named["indices"]) if index is not None]
         self.span, _ = index_dims(self.named["indices"], self.table.ndim)
-        self.index_shape = torch.broadcast_shapes(
-            *(value(self.named["indices"][dim]).shape for dim in self.dims)
-        )
+        self.index_shape = torch.broadcast_shapes(*(value(self.named["indices"][dim]).shape for dim in self.dims))
 
     @staticmethod
     def of(node: Node, axes: Axes) -> Lookup | None:
@@ -48,21 +46,13 @@ class Lookup:
         if packet(self.node) in _READS:
             if not table or table.dim not in self.dims:
                 return None
-            result = (
-                wanted
-                if wanted and wanted.dim in self.span
-                else self._spread(self.index_shape, self.span.start)
-            )
+            result = wanted if wanted and wanted.dim in self.span else self._spread(self.index_shape, self.span.start)
             return self._pull(table, result) if result and len(self.dims) == 1 else self._read_own(table)
         accumulates, written = self.named["accumulate"], value(self.named["values"]).shape
         table = (
             table
             or wanted
-            or (
-                self._spread([self.table.shape[self.dims[0]]], self.dims[0])
-                if values and not accumulates
-                else None
-            )
+            or (self._spread([self.table.shape[self.dims[0]]], self.dims[0]) if values and not accumulates else None)
         )
         if not table or table.dim not in self.dims:
             return None
@@ -84,9 +74,7 @@ class Lookup:
     def _pull(self, table: Shard, result: Shard) -> Split:
         def emit(build: ShardBuilder, operands: list[Node]) -> Node:
             x, index = operands
-            rows = build.collective(
-                ops.pull, x, *self._shuffle(build, index, table, result), build.group.rank
-            )
+            rows = build.collective(ops.pull, x, *self._shuffle(build, index, table, result), build.group.rank)
             return build.reshape(rows, result.shape(value(self.node).shape, build.group.rank))
 
         return Split([table, None], [result], emit, communicates=True)
@@ -115,9 +103,7 @@ class Lookup:
         local: list[Node | None] = [None] * len(self.named["indices"])
         for dim, index in zip(self.dims, indices):
             local[dim] = build(aten.index.Tensor, rows, [index]) if dim == table.dim else index
-        return build(
-            aten.constant_pad_nd.default, x, [0, 0] * (self.table.ndim - 1 - table.dim) + [0, 1], 0
-        ), local
+        return build(aten.constant_pad_nd.default, x, [0, 0] * (self.table.ndim - 1 - table.dim) + [0, 1], 0), local
 
     def _read_own(self, table: Shard) -> Split:
         def emit(build: ShardBuilder, operands: list[Node]) -> Node:
@@ -129,10 +115,7 @@ class Lookup:
         def emit(build: ShardBuilder, operands: list[Node]) -> Node:
             x, *indices, values = operands
             padded = build(
-                aten.index_put.default,
-                *self._redirected(build, table, x, indices),
-                values,
-                self.named["accumulate"],
+                aten.index_put.default, *self._redirected(build, table, x, indices), values, self.named["accumulate"]
             )
             return build.contiguous(build(aten.slice.Tensor, padded, table.dim, 0, value(x).shape[table.dim]))
 

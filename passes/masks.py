@@ -38,7 +38,7 @@ class _MaskLifter(Lifter):
 
 
 def forward_of(backward: Node) -> Node:
-    return view_source(arguments(backward)["lse"]).args[0]  # type: ignore[return-value]
+    return view_source(arguments(backward)["lse"]).args[0]
 
 
 def attention_calls(graph: Graph) -> Iterator[tuple[Node, list[Node]]]:

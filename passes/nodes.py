@@ -93,7 +93,7 @@ def packet(node: Node) -> Any:
 def view_source(node: Node) -> Node:
     """The ATen node that owns `node`'s storage."""
     while getattr(node.target, "is_view", False):
-        node = node.args[0]  # type: ignore[assignment]
+        node = node.args[0]
     return node
 
 
@@ -118,9 +118,7 @@ def trace(function: Callable[..., Any], inputs: Sequence[Any], fake_mode: Any, *
     """The ATen graph of `function` on fresh tensors like `inputs`, which may also hold sizes."""
     with fake_mode, internals.enable_python_dispatcher():
         fresh = [
-            torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=x.device)
-            if isinstance(x, Tensor)
-            else x
+            torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=x.device) if isinstance(x, Tensor) else x
             for x in inputs
         ]
         with torch.no_grad():
@@ -152,11 +150,7 @@ class Builder:
         node = self.graph.call_function(op, args, kwargs)
         assert self._source is not None
         node.meta = {key: self._source.meta[key] for key in _INHERITED if key in self._source.meta}
-        with (
-            self._fake_mode,
-            internals.enable_python_dispatcher(),
-            torch.set_grad_enabled(self._key != "val"),
-        ):
+        with self._fake_mode, internals.enable_python_dispatcher(), torch.set_grad_enabled(self._key != "val"):
             node.meta[self._key] = op(*values(args), **values(kwargs))
         return node
 
@@ -175,7 +169,7 @@ class Builder:
         if size not in self._sizes:
             if type(size) in _SIZE_OPS:
                 op = functools.partial(self, _SIZE_OPS[type(size)])
-                self._sizes[size] = functools.reduce(op, map(self._formula, size.args))  # type: ignore[assignment]
+                self._sizes[size] = functools.reduce(op, map(self._formula, size.args))
             else:
                 self._sizes[size] = self._find(size)
         return self._sizes[size]
@@ -218,9 +212,7 @@ class Builder:
         return self(aten.permute.default, self.contiguous(self(aten.permute.default, x, order)), inverse)
 
     def iota(self, length: Size, device: torch.device) -> Node:
-        return self(
-            prims.iota.default, length, start=0, step=1, dtype=torch.int64, device=device, requires_grad=False
-        )
+        return self(prims.iota.default, length, start=0, step=1, dtype=torch.int64, device=device, requires_grad=False)
 
     def full(self, shape: Sequence[Size], fill: float, like: Tensor) -> Node:
         return self(aten.full.default, list(shape), fill, dtype=like.dtype, device=like.device)

@@ -11,7 +11,7 @@ from torch.utils.checkpoint import CheckpointPolicy
 from cp_compile import ops
 from cp_compile.attention import ops as attention_ops
 from cp_compile.attention.spec import Spec
-from cp_compile.passes.nodes import Builder, arguments, is_tensor, value, view_source
+from cp_compile.passes.nodes import Builder, arguments, is_tensor, value
 from cp_compile.passes.propagate import size_in_bytes
 
 BUCKET_BYTES = 32 << 20
@@ -42,9 +42,7 @@ def share_digests(graph: Graph) -> None:
     build, digests = Builder(graph), {}
     for node in [node for node in graph.nodes if node.target in _ATTENTION]:
         named = arguments(node)
-        operands = tuple(
-            named["operands"][i] for i in attention_ops.mask_operands(Spec.from_text(named["spec"]))
-        )
+        operands = tuple(named["operands"][i] for i in attention_ops.mask_operands(Spec.from_text(named["spec"])))
         if operands and operands not in digests:
             with build.before(node):
                 digests[operands] = build(attention_ops.digest, list(operands))
@@ -62,7 +60,7 @@ def bucket_reductions(graph: Graph) -> None:
         if len(members) > 1:
             last = members[-1]
             with build.before(last):
-                joined = build(ops.all_reduce, [x.args[0][0] for x in members], *last.args[1:])  # type: ignore[index]
+                joined = build(ops.all_reduce, [x.args[0][0] for x in members], *last.args[1:])
                 for number, member in enumerate(members):
                     (result,) = member.users
                     result.replace_all_uses_with(build.item(joined, number))
@@ -77,7 +75,7 @@ def bucket_reductions(graph: Graph) -> None:
             fake = value(node)[0]
             key = node.args[1], fake.dtype, fake.device, node in backward
             buckets.setdefault(key, []).append(node)
-            if sum(size_in_bytes(x.args[0][0]) for x in buckets[key]) >= BUCKET_BYTES:  # type: ignore[index]
+            if sum(size_in_bytes(x.args[0][0]) for x in buckets[key]) >= BUCKET_BYTES:
                 close(key)
     graph.eliminate_dead_code()
 

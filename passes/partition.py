@@ -12,15 +12,7 @@ from cp_compile import ops
 from cp_compile import torch_internals as internals
 from cp_compile.layout import Layout, Shard, formula
 from cp_compile.passes.factors import SUM, Partial, Placement, Split, is_same_axis, results_of
-from cp_compile.passes.nodes import (
-    arguments,
-    aten,
-    is_tensor,
-    packet,
-    tensor_operands,
-    value,
-    with_operands,
-)
+from cp_compile.passes.nodes import arguments, aten, is_tensor, packet, tensor_operands, value, with_operands
 from cp_compile.passes.propagate import SIZE_QUERIES, Sharding
 from cp_compile.passes.shard_builder import ShardBuilder
 
@@ -46,7 +38,7 @@ def local_node(build: ShardBuilder, node: Node, split: Split, operands: list[Nod
     if "size" in names and isinstance(result, Shard):
         args = list(args)
         args[names.index("size")] = result.shape(results_of(node)[0].shape, rank)
-    return build(node.target, *args, **kwargs)  # type: ignore[arg-type]
+    return build(node.target, *args, **kwargs)
 
 
 class _Rewrite:
@@ -63,15 +55,11 @@ class _Rewrite:
         if node.target is operator.getitem:
             source, number = node.args
             if results := self.local.get(source):
-                self._define(
-                    node, results[number] if isinstance(results, list) else self.build.item(results, number)
-                )
+                self._define(node, results[number] if isinstance(results, list) else self.build.item(results, number))
         elif packet(node) in SIZE_QUERIES and operands[0] in self.local:
             size = self.build.sizes(value(node))
             for user in list(node.users):
-                user.args, user.kwargs = torch.fx.map_arg(
-                    (user.args, user.kwargs), lambda x: size if x is node else x
-                )
+                user.args, user.kwargs = torch.fx.map_arg((user.args, user.kwargs), lambda x: size if x is node else x)
             self.graph.erase_node(node)
         elif packet(node) is aten._assert_tensor_metadata:
             self.graph.erase_node(node)
@@ -110,15 +98,11 @@ class _Rewrite:
         build, group, anchored = self.build, self.group, self.sharding.is_anchored(node)
         if isinstance(wanted, Partial):
             assert wanted == SUM
-            is_first = build(
-                aten.full.default, [], group.rank == 0, dtype=torch.bool, device=value(node).device
-            )
+            is_first = build(aten.full.default, [], group.rank == 0, dtype=torch.bool, device=value(node).device)
             return build(aten.where.self, is_first, self.get(node, None), build.full([], 0, value(node)))
         if isinstance(wanted, Shard):
             if anchored and isinstance(held, Shard) and is_same_axis(held, wanted):
-                return build.collective(
-                    ops.reshard, self.local[node], held.encode(), wanted.encode(), group.rank
-                )
+                return build.collective(ops.reshard, self.local[node], held.encode(), wanted.encode(), group.rank)
             return build.take(self.get(node, None), wanted)
         if isinstance(held, Partial):
             whole = build.all_reduce(self.local[node], held.op)
@@ -133,7 +117,7 @@ class _Rewrite:
         if not (getattr(node.target, "is_view", False) and self.sharding.is_anchored(node)):
             return self.get(node, None)
         args, kwargs = with_operands(node, [self._replayed(tensor_operands(node)[0])])
-        return self.build(node.target, *args, **kwargs)  # type: ignore[arg-type]
+        return self.build(node.target, *args, **kwargs)
 
 
 def _assume_tokens(layout: Layout, rank: int) -> None:

@@ -17,30 +17,14 @@ from cp_compile.passes.attention_rule import AttentionSharding
 from cp_compile.passes.factors import SUM, Axes, Offer, Placement, Split, is_same_axis
 from cp_compile.passes.lookup_rules import Lookup
 from cp_compile.passes.masks import forward_of
-from cp_compile.passes.nodes import (
-    aten,
-    packet,
-    prims,
-    source_line,
-    tensor_operands,
-    value,
-    values,
-)
+from cp_compile.passes.nodes import aten, packet, prims, source_line, tensor_operands, value, values
 from cp_compile.passes.rules import RESHAPES, rule_for
 from cp_compile.regions import options_at
 from cp_compile.torch_internals import hint
 
 #: Ops that commute with a sum over the ranks.
 _LINEAR = (*RESHAPES, aten.permute, aten.alias, aten.clone, aten.neg, aten.add, prims.convert_element_type)
-_COSTLY = (
-    aten.mm,
-    aten.bmm,
-    aten.addmm,
-    aten.baddbmm,
-    aten._grouped_mm,
-    aten.convolution,
-    aten.convolution_backward,
-)
+_COSTLY = (aten.mm, aten.bmm, aten.addmm, aten.baddbmm, aten._grouped_mm, aten.convolution, aten.convolution_backward)
 _MOVES = (*RESHAPES, aten.permute, aten.alias, aten.clone, aten.slice, prims.convert_element_type)
 #: Integers of up to this many per token, such as the experts chosen, are bookkeeping and not activations.
 _BOOKKEEPING = 64
@@ -126,7 +110,11 @@ class Sharding:
         if split and (packet(node) in _COSTLY or node.target in SEEDS):
             return []
         wanted = split.operands if split else [None] * len(operands)
-        gathered = (x for x, place in zip(operands, wanted) if self.is_anchored(x) and not is_same_axis(self.placement(x), place))
+        gathered = (
+            x
+            for x, place in zip(operands, wanted)
+            if self.is_anchored(x) and not is_same_axis(self.placement(x), place)
+        )
         return list(filter(self._is_activation, dict.fromkeys(gathered)))
 
     def _is_activation(self, node: Node) -> bool:
@@ -167,20 +155,18 @@ class Sharding:
             # The local side of a marker is an ordinary tensor, which partitioning must leave as it is.
             shard = ops.edge_shard(*values(node.args[1:5]))
             self.axes.layouts[shard.layout] = None
-            places = ([shard], [None]) if node.target is ops.to_local else ([None], [shard])
-            return Split(*places, lambda build, xs: xs[0])
+            operand, result = (shard, None) if node.target is ops.to_local else (None, shard)
+            return Split([operand], [result], lambda build, xs: xs[0])
         if node.target is ops.sequence_axis:
-            dim, held = node.args[1], self.placement(node.args[0])  # type: ignore[arg-type]
+            dim, held = node.args[1], self.placement(node.args[0])
             length = value(node).shape[dim]
             if not self.axes.is_long(length):
                 return Split([None], [None], lambda build, xs: xs[0])
-            shard = held if isinstance(held, Shard) else Shard(dim, self.axes.zigzag(length))  # type: ignore[arg-type]
+            shard = held if isinstance(held, Shard) else Shard(dim, self.axes.zigzag(length))
             return Split([shard], [shard], lambda build, xs: build(aten.clone.default, xs[0]))
         if node.target is attention_ops.attention and node not in self._attention:
             self._attention[node] = AttentionSharding.choose(node, self.placement, self.axes)
-        sharding = self._attention.get(
-            forward_of(node) if node.target is attention_ops.attention_backward else node
-        )
+        sharding = self._attention.get(forward_of(node) if node.target is attention_ops.attention_backward else node)
         return sharding.split(node, self.axes) if sharding else None
 
     def _cheapest(self, node: Node, operands: list[Node]) -> Split | None:
@@ -214,9 +200,7 @@ class Sharding:
     def _look_up(self, node: Node) -> None:
         """Where a look-up runs along an anchored sequence, move the entries it names and gather nothing."""
         if node not in self._looked_up and (lookup := Lookup.of(node, self.axes)):
-            table, *_, last = (
-                self.placement(x) if self.is_anchored(x) else None for x in tensor_operands(node)
-            )
+            table, *_, last = (self.placement(x) if self.is_anchored(x) else None for x in tensor_operands(node))
             held = self.placement(node)
             wanted = held if isinstance(held, Shard) else self._wanted.get(node)
             if split := lookup.split(table, last, wanted):
@@ -240,4 +224,4 @@ SEEDS = (ops.from_local, ops.sequence_axis, attention_ops.attention, attention_o
 
 
 def _producer(node: Node) -> tuple[Node, int]:
-    return node.args if node.target is operator.getitem else (node, 0)  # type: ignore[return-value]
+    return node.args if node.target is operator.getitem else (node, 0)

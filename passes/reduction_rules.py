@@ -24,10 +24,7 @@ def _moments(node: Node, offer: Offer, axes: Axes) -> Split | None:
     if not _is_reduced(node, offer) or value(node.args[0]).is_complex():
         return kept_dims(node, offer, axes)
     dims, result, op = reduced_dims(node), results_of(node)[0], packet(node)
-    count, correction = (
-        math.prod(value(node.args[0]).shape[dim] for dim in dims),
-        arguments(node).get("correction"),
-    )
+    count, correction = (math.prod(value(node.args[0]).shape[dim] for dim in dims), arguments(node).get("correction"))
 
     def emit(build: ShardBuilder, operands: list[Node]) -> Node | list[Node]:
         def share(x: Node, divisor: object) -> Node:
@@ -81,8 +78,6 @@ def _scan(node: Node, offer: Offer, axes: Axes) -> Split | None:
         return None  # positions counted from whole integers are cheaper whole
 
     def emit(build: ShardBuilder, operands: list[Node]) -> Node:
-        return build.collective(
-            ops.scan, build.cast(operands[0], result.dtype), shard.encode(), packet(node).__name__
-        )
+        return build.collective(ops.scan, build.cast(operands[0], result.dtype), shard.encode(), packet(node).__name__)
 
     return Split([shard], [shard], emit, communicates=True)

@@ -29,16 +29,7 @@ from cp_compile.passes.factors import (
     rule,
 )
 from cp_compile.passes.lifter import index_dims
-from cp_compile.passes.nodes import (
-    arguments,
-    aten,
-    packet,
-    prims,
-    same,
-    tensor_operands,
-    value,
-    with_operands,
-)
+from cp_compile.passes.nodes import arguments, aten, packet, prims, same, tensor_operands, value, with_operands
 from cp_compile.passes.shard_builder import ShardBuilder
 
 RESHAPES = (aten.view, aten._unsafe_view, aten.squeeze, aten.unsqueeze)
@@ -72,9 +63,7 @@ def _without(x: Any, dims: Iterable[int]) -> list[Any]:
 def _pointwise(node: Node, named: dict[str, Any]) -> Factors:
     results = results_of(node)
     labels = _dims(results[0])
-    return Factors(
-        [aligned(x, labels, results[0].shape) for x in tensor_operands(node)], [labels] * len(results)
-    )
+    return Factors([aligned(x, labels, results[0].shape) for x in tensor_operands(node)], [labels] * len(results))
 
 
 @factors(aten.permute)
@@ -160,9 +149,7 @@ def _grouped_product(node: Node, offer: Offer, axes: Axes) -> Split | None:
         positions = build.positions(offer.shard, results[0].device)
         borders = build(aten.searchsorted.Tensor, positions, build.cast(local[2], torch.int64))
         matrices = [build.ordered_like(x, value(old)) for x, old in zip(local[:2], operands)]  # for alignment
-        args, kwargs = with_operands(
-            node, [*matrices, build.cast(borders, value(local[2]).dtype), *local[3:]]
-        )
+        args, kwargs = with_operands(node, [*matrices, build.cast(borders, value(local[2]).dtype), *local[3:]])
         return build(node.target, *args, **kwargs)
 
     return Split(inputs, [x or SUM for x in outputs], emit)
@@ -183,7 +170,7 @@ def reduced_dims(node: Node) -> list[int]:
     return [dim % max(ndim, 1) for dim in ([dims] if isinstance(dims, int) else dims or range(ndim))]
 
 
-_COMBINED = {aten.sum: "sum", aten.amax: "max", aten.amin: "min", aten.any: "max", aten.prod: "prod"}
+_COMBINED: dict[Any, str] = {aten.sum: "sum", aten.amax: "max", aten.amin: "min", aten.any: "max", aten.prod: "prod"}
 _COMBINED |= {aten.max.default: "max", aten.min.default: "min"}
 
 
@@ -213,9 +200,7 @@ def along_dim(node: Node, named: dict[str, Any]) -> Factors | None:
 
 def _where_equal(labels: Labels, tensors: list[Any]) -> Labels:
     shapes = [x.shape for x in tensors]
-    return [
-        label if all(same(sizes[0], n) for n in sizes) else None for label, *sizes in zip(labels, *shapes)
-    ]
+    return [label if all(same(sizes[0], n) for n in sizes) else None for label, *sizes in zip(labels, *shapes)]
 
 
 @factors(aten.constant_pad_nd)
@@ -234,11 +219,7 @@ def _repeat(node: Node, named: dict[str, Any]) -> Factors:
 def unselected_dims(node: Node, named: dict[str, Any]) -> Factors:
     labels = _without(named["self"], [named["dim"]])
     rest = [label for label in labels if label is not None]
-    return (
-        Factors([labels, rest], [labels])
-        if "src" in named
-        else Factors([labels], [rest] * len(results_of(node)))
-    )
+    return Factors([labels, rest], [labels]) if "src" in named else Factors([labels], [rest] * len(results_of(node)))
 
 
 @factors(aten.embedding)
@@ -283,6 +264,4 @@ def _search(node: Node, named: dict[str, Any]) -> Factors | None:
     table = named.get("boundaries", named.get("sorted_sequence"))
     if value(table).ndim != 1 or table is named["self"]:
         return None
-    return Factors(
-        [_dims(node) if x is named["self"] else [None] for x in tensor_operands(node)], [_dims(node)]
-    )
+    return Factors([_dims(node) if x is named["self"] else [None] for x in tensor_operands(node)], [_dims(node)])

@@ -29,13 +29,9 @@ class ShardBuilder(Builder):
     def take(self, whole: Node, shard: Shard) -> Node:
         fake, dim = value(whole), shard.dim
         if not shard.is_plain:
-            whole = self.reshape(
-                whole, [*fake.shape[:dim], shard.outer, shard.layout.length, *fake.shape[dim + 1 :]]
-            )
+            whole = self.reshape(whole, [*fake.shape[:dim], shard.outer, shard.layout.length, *fake.shape[dim + 1 :]])
         index = [None] * (dim + (not shard.is_plain)) + [self._tokens(shard.layout, fake.device)]
-        return self.reshape(
-            self(aten._unsafe_index.Tensor, whole, index), shard.shape(fake.shape, self.group.rank)
-        )
+        return self.reshape(self(aten._unsafe_index.Tensor, whole, index), shard.shape(fake.shape, self.group.rank))
 
     def positions(self, shard: Shard, device: torch.device) -> Node:
         """Where this rank's entries stand along the sharded dimension."""

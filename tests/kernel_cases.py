@@ -252,9 +252,7 @@ CASES = {
         learned=(0, 1, 2, 3),
     ),
     "infinite_bias": replace(
-        SMALL,
-        mask=TRUE,
-        score=apply("add", SCORE, apply("where", apply("lt", DISTANCE, 25), -math.inf, real(B))),
+        SMALL, mask=TRUE, score=apply("add", SCORE, apply("where", apply("lt", DISTANCE, 25), -math.inf, real(B)))
     ),
     "nan_where_hidden": replace(
         SMALL,

@@ -28,9 +28,7 @@ class Record:
 
     def shapes(self):
         """Of the tensors that the last graph computes."""
-        values = tree_leaves(
-            [node.meta.get("val") for node in self.graphs[-1].nodes if node.op != "placeholder"]
-        )
+        values = tree_leaves([node.meta.get("val") for node in self.graphs[-1].nodes if node.op != "placeholder"])
         return [tuple(map(hint, x.shape)) for x in values if isinstance(x, torch.Tensor)]
 
     def assert_no_square(self, length):
@@ -90,9 +88,7 @@ def results(program, args, kwargs=None, parameters=()):
     )
     outputs = [x for x in tree_leaves(program(*args, **kwargs)) if isinstance(x, torch.Tensor)]
     found = {f"output {i}": cp_compile.full(x).detach() for i, x in enumerate(outputs)}
-    leaves = {
-        f"input {i}": x for i, x in enumerate(tree_leaves((args, kwargs))) if isinstance(x, torch.Tensor)
-    }
+    leaves = {f"input {i}": x for i, x in enumerate(tree_leaves((args, kwargs))) if isinstance(x, torch.Tensor)}
     leaves = {name: x for name, x in (leaves | dict(parameters)).items() if x.requires_grad}
     if outputs := [x for x in outputs if x.requires_grad]:
         generator = torch.Generator().manual_seed(1)
@@ -111,10 +107,9 @@ def assert_close(actual, expected, tolerance=1e-5):
     # A gradient that is zero in exact arithmetic, such as a key bias's, is noise on the scale of the others.
     gradients = [float(x.double().norm()) for name, x in expected.items() if name.startswith("gradient")]
     for name, x in expected.items():
-        assert type(actual[name]) is torch.Tensor and (actual[name].shape, actual[name].dtype) == (
-            x.shape,
-            x.dtype,
-        ), name
+        assert type(actual[name]) is torch.Tensor and (actual[name].shape, actual[name].dtype) == (x.shape, x.dtype), (
+            name
+        )
         is_noise = name.startswith("gradient") and x.double().norm() < 1e-6 * max(gradients)
         error = relative_error(actual[name], x, max(gradients) if is_noise else 0.0)
         assert error <= tolerance, f"{name} is off by {error:.2g}"

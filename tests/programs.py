@@ -14,9 +14,7 @@ MASKS = {
     "prefix": lambda q, kv, data: (kv <= q) | (kv < data["prefix"][:, None, None, None]),
     "left padding": lambda q, kv, data: data["left"][:, None, None, :],
     "right padding": lambda q, kv, data: data["right"][:, None, None, :],
-    "documents": lambda q, kv, data: (
-        data["documents"][:, None, :, None] == data["documents"][:, None, None, :]
-    ),
+    "documents": lambda q, kv, data: data["documents"][:, None, :, None] == data["documents"][:, None, None, :],
     "positions": lambda q, kv, data: q - kv <= data["positions"][:, None, :, None],
     "stripes": lambda q, kv, data: (q + kv) % 3 != 0,
     "dense": lambda q, kv, data: data["dense"],
@@ -38,14 +36,10 @@ def mask_data(length, batch=2):
 def masked_attention(names, form="bool", alibi=False):
     def program(q, k, v, data):
         index = torch.arange(q.shape[2], device=q.device)
-        mask = functools.reduce(
-            torch.logical_and, [MASKS[name](index[:, None], index, data) for name in names]
-        )
+        mask = functools.reduce(torch.logical_and, [MASKS[name](index[:, None], index, data) for name in names])
         mask = mask.expand(q.shape[0], 1, len(index), len(index))
         bias = (
-            0.05
-            * torch.arange(1, q.shape[1] + 1, device=q.device)[:, None, None]
-            * -(index[:, None] - index).abs()
+            0.05 * torch.arange(1, q.shape[1] + 1, device=q.device)[:, None, None] * -(index[:, None] - index).abs()
             if alibi
             else 0
         )

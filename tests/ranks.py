@@ -52,9 +52,7 @@ class Pool:
         self.folder = tempfile.TemporaryDirectory()
         for rank in range(self.size):
             ours, theirs = context.Pipe()
-            process = context.Process(
-                target=_serve, args=(rank, self.size, f"{self.folder.name}/store", theirs)
-            )
+            process = context.Process(target=_serve, args=(rank, self.size, f"{self.folder.name}/store", theirs))
             process.start()
             self.workers.append((process, ours))
 

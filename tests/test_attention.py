@@ -43,9 +43,7 @@ def _bfloat16_errors(strategy):
 
     truth = run(causal, [x.detach().double().requires_grad_() for x in inputs])
     ours, single = run(cp(causal, strategy=strategy), inputs), run(causal, inputs)
-    return [
-        relative_error(a.detach(), x) / relative_error(b.detach(), x) for a, b, x in zip(ours, single, truth)
-    ]
+    return [relative_error(a.detach(), x) / relative_error(b.detach(), x) for a, b, x in zip(ours, single, truth)]
 
 
 @pytest.mark.parametrize("ranks", [2, 4, 8])

@@ -57,9 +57,7 @@ def _fallback():
 
 def test_a_fallback_is_right_and_reported_once_with_its_line(pool):
     error, warning = pool.run(2, _fallback)[0]
-    place = (
-        f"test_backend.py:{inspect.getsourcelines(sorts_the_sequence)[1] + 2} (out = out.sort(dim=2).values)"
-    )
+    place = f"test_backend.py:{inspect.getsourcelines(sorts_the_sequence)[1] + 2} (out = out.sort(dim=2).values)"
     assert place in error and place in warning
 
 

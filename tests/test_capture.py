@@ -77,8 +77,7 @@ def _spelling(program, dynamic):
 
 @pytest.mark.parametrize("dynamic", [False, True])
 @pytest.mark.parametrize(
-    "program",
-    [plain, in_place, einsum_tokens_first, einsum_grouped, soft_capped, folded_heads, sinks, checkpointed],
+    "program", [plain, in_place, einsum_tokens_first, einsum_grouped, soft_capped, folded_heads, sinks, checkpointed]
 )
 def test_hand_written(pool, program, dynamic):
     pool.run(3, _spelling, program, dynamic)
@@ -107,20 +106,13 @@ def test_attention_that_cannot_be_fused_is_sharded_by_rows(pool, program):
 
 
 def _gpt_oss():
-    config = {
-        "num_local_experts": 2,
-        "num_experts_per_tok": 1,
-        "sliding_window": 40,
-        "attn_implementation": "eager",
-    }
+    config = {"num_local_experts": 2, "num_experts_per_tok": 1, "sliding_window": 40, "attn_implementation": "eager"}
     model = causal_lm("GptOss", **config).model
     for layer in model.layers:
         layer.mlp.forward = lambda x: (x.sin(), None)
     padding = (torch.arange(LENGTH) >= torch.tensor([[0], [50]])).long()
     x = torch.randn(2, LENGTH, 16, requires_grad=True)
-    check(model, kwargs={"inputs_embeds": x, "attention_mask": padding, "use_cache": False}).assert_no_square(
-        LENGTH
-    )
+    check(model, kwargs={"inputs_embeds": x, "attention_mask": padding, "use_cache": False}).assert_no_square(LENGTH)
 
 
 def test_gpt_oss_attention(pool):
@@ -149,11 +141,7 @@ def _flex(kind):
         visible = (block[:, None] - block) % 2 == 0
 
     def program(q, k, v, slopes, table):
-        mask = (
-            flex.create_block_mask(mask_mod, 2, None, length, length, "cpu")
-            if kind == "built inside"
-            else blocks
-        )
+        mask = flex.create_block_mask(mask_mod, 2, None, length, length, "cpu") if kind == "built inside" else blocks
         out, aux = flex.flex_attention(
             q, k, v, score_mod_of(slopes, table), mask, enable_gqa=True, return_aux=flex.AuxRequest(lse=True)
         )
@@ -179,9 +167,7 @@ def test_flex_attention_with_alibi_captured_tensors_and_lse(pool, kind):
 
 def _flex_inference():
     def program(q, k, v):
-        return flex.flex_attention(
-            q, k, v, lambda score, b, h, q, kv: score + (kv - q) * torch.exp2(-(h + 1.0)) / 16
-        )
+        return flex.flex_attention(q, k, v, lambda score, b, h, q, kv: score + (kv - q) * torch.exp2(-(h + 1.0)) / 16)
 
     check(program, *(x.detach() for x in qkv(LENGTH)))
 
@@ -206,21 +192,15 @@ def _varlen(window, kv_borders):
             left, right = (LENGTH if width < 0 else width for width in window)
             heads_first = (x.transpose(0, 1) for x in (q_part, k_part, v_part))
             outs.append(
-                F.scaled_dot_product_attention(*heads_first, (-left <= ahead) & (ahead <= right)).transpose(
-                    0, 1
-                )
+                F.scaled_dot_product_attention(*heads_first, (-left <= ahead) & (ahead <= right)).transpose(0, 1)
             )
         return torch.cat(outs)
 
-    tensors = [
-        torch.randn(int(cuts[-1]), 4, 8, requires_grad=True) for cuts in (borders, kv_borders, kv_borders)
-    ]
+    tensors = [torch.randn(int(cuts[-1]), 4, 8, requires_grad=True) for cuts in (borders, kv_borders, kv_borders)]
     check(program, *tensors, reference=reference).assert_no_square(LENGTH)
 
 
-@pytest.mark.parametrize(
-    ("window", "kv_borders"), [((-1, -1), None), ((-1, 0), None), ((9, 2), [0, 50, 60, 170])]
-)
+@pytest.mark.parametrize(("window", "kv_borders"), [((-1, -1), None), ((-1, 0), None), ((9, 2), [0, 50, 60, 170])])
 def test_varlen_attn(pool, window, kv_borders):
     pool.run(2, _varlen, window, kv_borders)
 

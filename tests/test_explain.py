@@ -17,7 +17,7 @@ HEADER_BYTES = 2 * 24
 
 
 class Model(torch.nn.Module):
-    """Attention, a fallback gather and a change of layout."""
+    """Every kind of collective."""
 
     def __init__(self):
         super().__init__()
@@ -25,7 +25,7 @@ class Model(torch.nn.Module):
 
     def forward(self, ids, positions):
         logits = self.llama(ids, position_ids=positions, use_cache=False).logits
-        return (logits[:, 1:] * logits[:, :-1]).sort(dim=1).values[:, :5].mean()
+        return (logits[:, 1:] * logits[:, :-1]).cumsum(1).roll(3, 1).softmax(1).sort(dim=1).values[:, :5].mean()
 
 
 def _bytes(strategy):
@@ -77,10 +77,7 @@ def test_graph_breaks_and_repeated_calls():
 
     with torch._dynamo.config.patch(recompile_limit=1):
         for ranks in (1, 2, 4):
-            assert [call.density for call in explain(program, *qkv(1024), world_size=ranks).attention] == [
-                1,
-                0.25,
-            ]
+            assert [call.density for call in explain(program, *qkv(1024), world_size=ranks).attention] == [1, 0.25]
 
 
 def test_the_tile_map(tmp_path):
@@ -90,12 +87,7 @@ def test_the_tile_map(tmp_path):
         world_size=2,
         options={"strategy": "ring"},
     )
-    assert report.attention[0].tile_map().tolist() == [
-        [0, -1, -1, -1],
-        [1, 1, -1, -1],
-        [1, 1, 1, -1],
-        [0, 0, 0, 0],
-    ]
+    assert report.attention[0].tile_map().tolist() == [[0, -1, -1, -1], [1, 1, -1, -1], [1, 1, 1, -1], [0, 0, 0, 0]]
     report.plot().savefig(tmp_path / "tiles.png")
     assert (tmp_path / "tiles.png").stat().st_size > 1000
 

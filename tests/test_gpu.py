@@ -17,9 +17,7 @@ def _attention(names, kernel, strategy, dtype):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
-@pytest.mark.parametrize(
-    ("kernel", "strategy"), [("auto", "ring"), ("triton", "all_to_all"), ("aten", "all_gather")]
-)
+@pytest.mark.parametrize(("kernel", "strategy"), [("auto", "ring"), ("triton", "all_to_all"), ("aten", "all_gather")])
 @pytest.mark.parametrize("names", [["causal"], ["causal", "documents"]])
 def test_attention(pool, names, kernel, strategy, dtype):
     pool.run(3, _attention, names, kernel, strategy, dtype)

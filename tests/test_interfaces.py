@@ -137,14 +137,7 @@ def _precedence():
 
 
 def test_a_changed_setting_takes_effect_on_the_next_call(pool):
-    assert pool.run(2, _precedence)[0] == [
-        "all_gather",
-        "all_to_all",
-        "hybrid",
-        "ring",
-        "all_gather",
-        "all_gather",
-    ]
+    assert pool.run(2, _precedence)[0] == ["all_gather", "all_to_all", "hybrid", "ring", "all_gather", "all_gather"]
 
 
 def test_bad_settings_fail_where_they_are_given():
@@ -156,10 +149,7 @@ def test_bad_settings_fail_where_they_are_given():
         context_parallel(stratgy="ring")
     with pytest.raises(TypeError, match="decorates"):
         context_parallel("ring")
-    with (
-        mock.patch.dict(os.environ, CP_COMPILE_STRICT="perhaps"),
-        pytest.raises(ValueError, match="CP_COMPILE_STRICT"),
-    ):
+    with mock.patch.dict(os.environ, CP_COMPILE_STRICT="perhaps"), pytest.raises(ValueError, match="CP_COMPILE_STRICT"):
         config.strict  # noqa: B018
     assert config.strategy == "auto"
 
@@ -168,9 +158,7 @@ def _patches_nothing():
     def state():
         modules = torch, F, torch.nn.Module, torch.Tensor
         return [
-            dict(vars(x)).get(name)
-            for x in modules
-            for name in ("scaled_dot_product_attention", "matmul", "__call__")
+            dict(vars(x)).get(name) for x in modules for name in ("scaled_dot_product_attention", "matmul", "__call__")
         ]
 
     before, during = state(), []

@@ -40,9 +40,7 @@ def test_labels_shifted_inside_the_model(pool, how):
 def _uneven_targets(reduction):
     weight = torch.rand(8)
     model = WithLoss(
-        lambda logits, labels: F.cross_entropy(
-            logits.view(-1, 8), labels.view(-1), weight, reduction=reduction
-        ),
+        lambda logits, labels: F.cross_entropy(logits.view(-1, 8), labels.view(-1), weight, reduction=reduction),
         vocabulary=8,
         width=8,
     )

@@ -40,21 +40,11 @@ def _combination(names, form, alibi, length, seed, strategy):
     strategy=st.sampled_from(["auto", "ring", "all_gather", "all_to_all"]),
     ranks=st.integers(1, 5),
 )
-@example(
-    names=["causal", "short window"], form="bool", alibi=False, length=41, seed=0, strategy="ring", ranks=4
-)
-@example(
-    names=["causal", "long window"], form="bool", alibi=False, length=601, seed=0, strategy="ring", ranks=5
-)
-@example(
-    names=["causal", "left padding"], form="bool", alibi=False, length=601, seed=0, strategy="ring", ranks=3
-)
-@example(
-    names=["causal", "left padding"], form="finfo", alibi=False, length=601, seed=0, strategy="ring", ranks=3
-)
-@example(
-    names=["right padding", "dense"], form="bool", alibi=False, length=601, seed=0, strategy="auto", ranks=2
-)
+@example(names=["causal", "short window"], form="bool", alibi=False, length=41, seed=0, strategy="ring", ranks=4)
+@example(names=["causal", "long window"], form="bool", alibi=False, length=601, seed=0, strategy="ring", ranks=5)
+@example(names=["causal", "left padding"], form="bool", alibi=False, length=601, seed=0, strategy="ring", ranks=3)
+@example(names=["causal", "left padding"], form="finfo", alibi=False, length=601, seed=0, strategy="ring", ranks=3)
+@example(names=["right padding", "dense"], form="bool", alibi=False, length=601, seed=0, strategy="auto", ranks=2)
 def test_any_combination_matches(pool, names, form, alibi, length, seed, strategy, ranks):
     pool.run(ranks, _combination, names, form, alibi, length, seed, strategy)
 
@@ -64,9 +54,7 @@ def _sparsity(name):
         masked_attention(["causal", name]), *qkv(2048, batch=1, heads=1), mask_data(2048, 1), strategy="ring"
     )
     (plan,) = record.attention
-    return sum(int((step.tiles.kinds != Kind.EMPTY).sum()) for step in plan.steps), int(
-        plan.cost.forward_bytes.sum()
-    )
+    return sum(int((step.tiles.kinds != Kind.EMPTY).sum()) for step in plan.steps), int(plan.cost.forward_bytes.sum())
 
 
 def test_empty_tiles_are_neither_computed_nor_sent(pool):
@@ -121,12 +109,7 @@ def _biases(kind, strategy):
         }[kind]()
         return F.scaled_dot_product_attention(q, k, v, bias)
 
-    shape = {
-        "dense": (4, length, length),
-        "table": (17, 4),
-        "wrapping table": (4, 2 * len(index)),
-        "slopes": (4,),
-    }
+    shape = {"dense": (4, length, length), "table": (17, 4), "wrapping table": (4, 2 * len(index)), "slopes": (4,)}
     weight = (0.1 * torch.randn(shape.get(kind, (8, 8) if kind == "computed" else ()))).requires_grad_()
     record = check(program, *qkv(length), weight, strategy=strategy)
     if kind == "computed":
@@ -160,8 +143,7 @@ def _dropout(strategy, kernel):
 
 
 @pytest.mark.parametrize(
-    ("strategy", "kernel"),
-    [("ring", "auto"), ("all_gather", "auto"), ("all_to_all", "auto"), ("hybrid", "auto")],
+    ("strategy", "kernel"), [("ring", "auto"), ("all_gather", "auto"), ("all_to_all", "auto"), ("hybrid", "auto")]
 )
 def test_attention_dropout_reuses_its_mask(pool, strategy, kernel):
     (first, replicated), (second, also_replicated) = pool.run(2, _dropout, strategy, kernel)
@@ -201,10 +183,7 @@ def _family(family, config, form):
     extra = {
         "left": {"attention_mask": (index >= torch.tensor([[0], [140]])).long()},
         "right": {"attention_mask": (index < torch.tensor([[length], [90]])).long()},
-        "packed": {
-            "position_ids": torch.cat([index[:60], index[:17], index[:134]]).expand(2, -1),
-            "use_cache": False,
-        },
+        "packed": {"position_ids": torch.cat([index[:60], index[:17], index[:134]]).expand(2, -1), "use_cache": False},
         "plain": {},
     }[form]
     record = check(model, kwargs={"input_ids": ids, "labels": ids, **extra})
@@ -220,11 +199,7 @@ def _family(family, config, form):
         ("Llama", {}, "packed"),
         ("Llama", {"attn_implementation": "eager"}, "left"),
         ("Mistral", {"sliding_window": 50}, "plain"),
-        (
-            "Gemma2",
-            {"sliding_window": 50, "attn_logit_softcapping": 2.0, "attn_implementation": "eager"},
-            "right",
-        ),
+        ("Gemma2", {"sliding_window": 50, "attn_logit_softcapping": 2.0, "attn_implementation": "eager"}, "right"),
     ],
 )
 def test_transformers_models_build_no_square(pool, family, config, form):

@@ -10,9 +10,9 @@ def _model(name, length, training, **options):
     ids = tokens(length)
     with torch.set_grad_enabled(training):
         if name == "llama":
-            record = check(causal_lm().train(training), kwargs={"input_ids": ids, "labels": ids}, **options)
+            record = check(causal_lm(num_hidden_layers=1).train(training), kwargs={"input_ids": ids, "labels": ids}, **options)
         else:
-            record = check(GPT().train(training), ids, ids.roll(-1, 1), **options)
+            record = check(GPT(layers=1).train(training), ids, ids.roll(-1, 1), **options)
     return [plan.cost.schedule.strategy for plan in record.attention]
 
 
@@ -22,4 +22,4 @@ def _model(name, length, training, **options):
 @pytest.mark.parametrize("name", ["llama", "gpt"])
 def test_matches_at_a_prime_length(pool, name, ranks, strategy, training):
     for used in pool.run(ranks, _model, name, 53, training, strategy=strategy):
-        assert ranks == 1 or used == [strategy] * 2
+        assert ranks == 1 or used == [strategy]

@@ -88,9 +88,7 @@ def _gradients_through_eager_code():
         return program
 
     parameters = dict(block.named_parameters())
-    assert_close(
-        results(around(cp(block)), (x,), None, parameters), results(around(block), (x,), None, parameters)
-    )
+    assert_close(results(around(cp(block)), (x,), None, parameters), results(around(block), (x,), None, parameters))
 
 
 def test_gradients_flow_through_eager_code(pool):

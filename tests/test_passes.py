@@ -34,17 +34,13 @@ def text(graph, note=lambda node: ""):
         if node.target is attention_ops.attention:
             args.append(repr(Spec.from_text(node.args[6]).score))
         shape = list(value(node).shape) if is_tensor(node) else ""
-        lines.append(
-            f"{numbers[node]} = {name_of(node) or node.op}({', '.join(args)}) {shape} {note(node)}".rstrip()
-        )
+        lines.append(f"{numbers[node]} = {name_of(node) or node.op}({', '.join(args)}) {shape} {note(node)}".rstrip())
     return "\n".join(lines) + "\n"
 
 
 def dynamo_graph(function, *args):
     graphs = []
-    torch.compile(function, backend=lambda module, _: graphs.append(module) or module.forward, dynamic=False)(
-        *args
-    )
+    torch.compile(function, backend=lambda module, _: graphs.append(module) or module.forward, dynamic=False)(*args)
     return graphs[0]
 
 
@@ -61,9 +57,7 @@ def attend(x, mask=None):
             "where", expr.load(0, [expr.B, expr.const(0), expr.Q, expr.KV], torch.bool), SCORE, -torch.inf
         )
     spec = Spec(score, 1.0, 0.0, "ring", "auto", MACHINE).to_text()
-    return attention_ops.attention(
-        x, x, x, [] if mask is None else [mask], [], None, spec, *attention_ops.WHOLE
-    )[0]
+    return attention_ops.attention(x, x, x, [] if mask is None else [mask], [], None, spec, *attention_ops.WHOLE)[0]
 
 
 def after(name, function, *args):

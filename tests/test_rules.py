@@ -59,10 +59,7 @@ EXAMPLES = [
         for keep in (False, True)
     ),
     *((op, X) for op in (aten.sum.default, aten.mean.default, aten.max.default, aten.min.default)),
-    *(
-        (op, X, 1)
-        for op in (aten.prod.dim_int, aten.argmax.default, aten.argmin.default, aten.max.dim, aten.min.dim)
-    ),
+    *((op, X, 1) for op in (aten.prod.dim_int, aten.argmax.default, aten.argmin.default, aten.max.dim, aten.min.dim)),
     *((op, X, [1]) for op in (aten.amin.default, aten.var.correction, aten.var_mean.correction)),
     (aten.any.dim, X > 1.5, 1),
     *((op, X, 1) for op in (aten.cumsum.default, aten.cumprod.default, aten.logcumsumexp.default)),
@@ -157,20 +154,13 @@ def test_rule_gives_each_rank_its_part(example):
         accepted += 1
         results = []
         for rank, split in enumerate(splits):
-            operands = [
-                placed(x, placement, rank) for x, placement in zip(tensors, split.operands, strict=True)
-            ]
-            results.append(
-                torch.utils._pytree.tree_leaves(local_node(Immediate(rank), node, split, operands, rank))
-            )
+            operands = [placed(x, placement, rank) for x, placement in zip(tensors, split.operands, strict=True)]
+            results.append(torch.utils._pytree.tree_leaves(local_node(Immediate(rank), node, split, operands, rank)))
         for whole, placement, parts in zip(expected, splits[0].results, zip(*results)):
             if isinstance(placement, Partial):
-                combine = {
-                    "sum": operator.add,
-                    "prod": operator.mul,
-                    "max": torch.maximum,
-                    "min": torch.minimum,
-                }[placement.op]
+                combine = {"sum": operator.add, "prod": operator.mul, "max": torch.maximum, "min": torch.minimum}[
+                    placement.op
+                ]
                 torch.testing.assert_close(functools.reduce(combine, parts), whole, atol=1e-4, rtol=1e-5)
             for rank, part in enumerate(parts if isinstance(placement, Shard) else ()):
                 assert part.shape == placement.take(whole, rank).shape

@@ -5,11 +5,11 @@ import random
 import pytest
 import torch
 import torch.nn.functional as F
-from cp_compile.torch_internals import hint
 from oracle import check
 from ranks import group
 
 import cp_compile
+from cp_compile.torch_internals import hint
 
 LENGTH, WIDTH = 48, 6
 
@@ -74,13 +74,8 @@ OPS = {
     "norms": lambda x, w: x / x.norm(dim=1, keepdim=True) + x.logsumexp(1, True) + x.amin(1, True),
     "maximum and its index": lambda x, w: x * x.max(1, True).values + x.argmin(1, True) / 40,
     "merged tokens": lambda x, w: x.reshape(2, -1, 2 * WIDTH)[..., 3:9],
-    "tokens first": lambda x, w: (
-        (x.transpose(0, 1).flatten(0, 1) @ w[..., 0]).unflatten(0, (-1, 2)).transpose(0, 1)
-    ),
-} | {
-    f.__name__: f
-    for f in (joined_then_split, class_token, image, scattered_features, last_token, overwritten)
-}
+    "tokens first": lambda x, w: (x.transpose(0, 1).flatten(0, 1) @ w[..., 0]).unflatten(0, (-1, 2)).transpose(0, 1),
+} | {f.__name__: f for f in (joined_then_split, class_token, image, scattered_features, last_token, overwritten)}
 
 
 def _between_attention(name, **options):
@@ -122,9 +117,7 @@ def scale(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
 
 
 @torch.library.custom_op("tests::scale_backward", mutates_args=())
-def scale_backward(
-    grad: torch.Tensor, x: torch.Tensor, weight: torch.Tensor
-) -> tuple[torch.Tensor, torch.Tensor]:
+def scale_backward(grad: torch.Tensor, x: torch.Tensor, weight: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     p, inner = x.softmax(-1), grad * weight
     return p * (inner - (p * inner).sum(-1, keepdim=True)), (grad * p).flatten(0, -2).sum(0)
 
@@ -142,7 +135,7 @@ def _custom_op():
         return scale(attend(x), weight)
 
     inputs = torch.randn(2, LENGTH, WIDTH, requires_grad=True), torch.randn(WIDTH, requires_grad=True)
-    with pytest.raises(Exception, match="tests.scale.default .* has no sharding rule"):
+    with pytest.raises(Exception, match=r"tests.scale.default .* has no sharding rule"):
         check(program, *inputs)
     cp_compile.register_rule(scale, "b s, _ -> b s")
     with pytest.raises(Exception, match="does not fit tensors of shapes"):
@@ -197,10 +190,7 @@ def _random_program(seed):
             values.append(step(values[-1], n))
         return values[-1], values[seed % len(values)].cos().sum(seed % 3)
 
-    inputs = (
-        torch.randn(size, size, size, dtype=torch.float64),
-        torch.randn(size, size, dtype=torch.float64) / 4,
-    )
+    inputs = (torch.randn(size, size, size, dtype=torch.float64), torch.randn(size, size, dtype=torch.float64) / 4)
     check(program, *(x.requires_grad_() for x in inputs), strict=False, sharded=False, tolerance=1e-9)
 
 

@@ -44,9 +44,7 @@ def test_strategy_by_mask_by_ranks(pool, strategy, ranks, mask):
 @pytest.mark.parametrize("strategy", ["all_to_all", "hybrid"])
 @pytest.mark.parametrize(("heads", "kv_heads"), [(6, 6), (28, 7), (8, 1), (3, 1)])
 def test_any_head_count(pool, strategy, heads, kv_heads):
-    pool.run(
-        4, _run, "causal", 67, {"heads": heads, "kv_heads": kv_heads}, strategy=strategy, ranks_per_node=2
-    )
+    pool.run(4, _run, "causal", 67, {"heads": heads, "kv_heads": kv_heads}, strategy=strategy, ranks_per_node=2)
 
 
 def test_nodes_of_unequal_size(pool):
@@ -70,9 +68,7 @@ def test_few_queries_visit_the_keys(pool, queries):
 def _few_queries(length):
     def program(q, k, v):
         k = F.scaled_dot_product_attention(k, k, v, is_causal=True)
-        return F.scaled_dot_product_attention(
-            q, k, v, torch.arange(2000) <= torch.arange(1900, 1900 + length)[:, None]
-        )
+        return F.scaled_dot_product_attention(q, k, v, torch.arange(2000) <= torch.arange(1900, 1900 + length)[:, None])
 
     return check(program, *qkv(length, kv_length=2000), latency=1e-9).attention[1].cost.schedule.strategy
 
@@ -99,9 +95,7 @@ def test_work_moves_from_a_rank_with_a_long_document(pool, strategy):
 
 
 def choice(program, world_size, heads, kv_heads, length, **options):
-    q, k = (
-        torch.empty(1, count, length, 128, device="meta", dtype=torch.bfloat16) for count in (heads, kv_heads)
-    )
+    q, k = (torch.empty(1, count, length, 128, device="meta", dtype=torch.bfloat16) for count in (heads, kv_heads))
     (call,) = explain(program, q, k, k, None, world_size=world_size, options=options).attention
     return call
 
@@ -127,8 +121,6 @@ def test_sparse_masks_send_little_and_stay_balanced(ranks, mask, share):
         return F.scaled_dot_product_attention(q, k, v, near & (i <= i[:, None]), enable_gqa=True)
 
     q, k = (torch.empty((), dtype=torch.bfloat16).expand(1, heads, length, 128) for heads in (32, 8))
-    (call,) = explain(
-        program, q, k, k, torch.bucketize(torch.arange(length), stops), world_size=ranks
-    ).attention
+    (call,) = explain(program, q, k, k, torch.bucketize(torch.arange(length), stops), world_size=ranks).attention
     assert np.mean(call.bytes_sent) <= share * (ranks - 1) * 8192 * 8 * 2 * 128 * 2
     assert call.imbalance <= 1.1

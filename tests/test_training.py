@@ -5,13 +5,13 @@ import copy
 import pytest
 import torch
 import torch.nn.functional as F
+from models import GPT, Block, causal_lm, tokens
+from oracle import assert_close, check, cp, recording, relative_error, results
+from ranks import group
 from torch import nn
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
 from cp_compile import ShardedTensor, full
-from models import GPT, Block, causal_lm, tokens
-from oracle import assert_close, check, cp, recording, relative_error, results
-from ranks import group
 
 
 def gradients(model):
@@ -107,7 +107,9 @@ def test_all_ranks_branch_on_the_global_mean(pool, offset):
 
 
 def _experts():
-    model = causal_lm("Mixtral", num_hidden_layers=1, num_local_experts=4, output_router_logits=True, router_aux_loss_coef=1.0)
+    model = causal_lm(
+        "Mixtral", num_hidden_layers=1, num_local_experts=4, output_router_logits=True, router_aux_loss_coef=1.0
+    )
     ids = torch.where(torch.arange(32) // 8 % 3 == 0, 1, 2).expand(2, -1)  # each rank holds one kind of token
     record = check(model, kwargs={"input_ids": ids, "labels": ids, "use_cache": False})
     assert (2 * 32 * 2, 16) not in record.shapes()  # no rank holds every routed token
@@ -150,7 +152,11 @@ def _per_block(checkpointing):
     with torch.profiler.profile() as profile, recording() as record:
         assert_close(results(model, (), arguments, parameters), expected)
     assert len(record.attention) == 3 * (1 + checkpointing)
-    return [event.name() for event in profile.profiler.kineto_results.events() if event.name().startswith("cp_compile::gather")]
+    return [
+        event.name()
+        for event in profile.profiler.kineto_results.events()
+        if event.name().startswith("cp_compile::gather")
+    ]
 
 
 @pytest.mark.parametrize("checkpointing", [False, True])

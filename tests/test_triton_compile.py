@@ -76,9 +76,7 @@ def found():
 
 def is_first_choice(name, launch):
     card, case, _ = BUILDS[name]
-    return (
-        tuple(launch["shape"]) == shapes.choose(launch["kernel"], divmod(card, 10), case.dtype, case.width)[0]
-    )
+    return tuple(launch["shape"]) == shapes.choose(launch["kernel"], divmod(card, 10), case.dtype, case.width)[0]
 
 
 @pytest.mark.parametrize("name", BUILDS)

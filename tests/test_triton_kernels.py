@@ -60,10 +60,7 @@ def test_programs_and_steps_that_split_a_tile(capability, monkeypatch):
 def test_runs_of_several_tiles():
     blocks = ((0, 128), (128, 128), (500, 128), (628, 20), (300, 128))
     check(flash, Case(q_blocks=blocks[1:], kv_blocks=blocks))
-    check(
-        flash,
-        Case(q_blocks=blocks[1:4], kv_blocks=blocks[:4], mask=apply("eq", apply("mod", DISTANCE, 3), 0)),
-    )
+    check(flash, Case(q_blocks=blocks[1:4], kv_blocks=blocks[:4], mask=apply("eq", apply("mod", DISTANCE, 3), 0)))
 
 
 def test_dropping_everything():
@@ -132,9 +129,7 @@ def assert_evaluates_as_torch(node, operands=(), scalars=()):
     table = torch.empty(16, 16, dtype=node.dtype, device=DEVICE)
     _tabulate[(1,)](table, inlined.inputs, inlined.mask)
     expected = expr.Values({"q": index[:, None], "kv": index[None, :]}, operands, scalars)(node)
-    torch.testing.assert_close(
-        table, expected.expand(16, 16), equal_nan=True, msg=lambda text: f"{node}: {text}"
-    )
+    torch.testing.assert_close(table, expected.expand(16, 16), equal_nan=True, msg=lambda text: f"{node}: {text}")
 
 
 REALS = [-INF, -7.5, -3, -2, -1, -0.3, 0, 1e-3, 0.1, 0.5, 1, 2, 3, 6.25, 20, math.nan]

@@ -1,7 +1,6 @@
 """A sample of ``make zoo``."""
 
 import pytest
-
 from ranks import group
 from zoo import evaluate
 

@@ -79,20 +79,13 @@ class Cost:
 
     def _transfer(self, volume: np.ndarray) -> float:
         machine, node = self._machine, np.arange(self._problem.ranks) // self._problem.ranks_per_node
-        time = volume / np.where(
-            node[:, None] == node, machine.intra_node_bandwidth, machine.inter_node_bandwidth
-        )
-        return (
-            max(time.sum(0).max(), time.sum(1).max()) + _EXCHANGES * machine.latency if volume.any() else 0.0
-        )
+        time = volume / np.where(node[:, None] == node, machine.intra_node_bandwidth, machine.inter_node_bandwidth)
+        return max(time.sum(0).max(), time.sum(1).max()) + _EXCHANGES * machine.latency if volume.any() else 0.0
 
     def _seconds(self, kv_by_round: list[np.ndarray]) -> float:
         plan, stages = self.schedule, len(self.schedule.stages)
         rate = _PRODUCTS * (self._widths.key + self._widths.value) / self._machine.flops
-        work = (
-            np.array([(plan.work * (plan.rounds == i) * self._heads).sum(1) for i in range(self.rounds)])
-            * rate
-        )
+        work = np.array([(plan.work * (plan.rounds == i) * self._heads).sum(1) for i in range(self.rounds)]) * rate
         # A round's keys arrive during the round before it, so a rank can be one round ahead of the others.
         moves = [self._transfer(3 * volume) for volume in kv_by_round]
         busy = sum(work[i : i + 2].sum(0).max() for i in range(0, self.rounds, 2))

@@ -96,14 +96,7 @@ class Attention:
         self.q, self.k, self.v = map(_unit_stride, (q, k, v))
         parts = plan.masking
         self.scoring = Scoring(
-            spec.scale * parts.factor,
-            plan.predicate,
-            parts.score,
-            operands,
-            self.call.scalars,
-            0,
-            spec.dropout,
-            seed,
+            spec.scale * parts.factor, plan.predicate, parts.score, operands, self.call.scalars, 0, spec.dropout, seed
         )
         self.level: Tensor | None = None
         if plan.sunk_rows is not None:
@@ -121,27 +114,16 @@ class Attention:
         if call.q_layout:
             positions = call.q_layout.positions(call.group.rank, q.device)
         self.level = q.new_zeros(q.shape[:3], dtype=score.dtype)
-        for rows in (
-            sunk.flatten(0, 1).any(0)[positions].nonzero().split(1 + BUDGET // (len(b) * len(h) * len(kv)))
-        ):
-            variables = {
-                "b": b[:, None, None, None],
-                "h": h[:, None, None],
-                "q": positions[rows],
-                "row": rows,
-            }
+        for rows in sunk.flatten(0, 1).any(0)[positions].nonzero().split(1 + BUDGET // (len(b) * len(h) * len(kv))):
+            variables = {"b": b[:, None, None, None], "h": h[:, None, None], "q": positions[rows], "row": rows}
             variables |= {"kv": kv, "score": self.level.new_zeros(())}
-            peak = (
-                Values(variables, scoring.operands, call.scalars)(whole).amax(-1).nan_to_num(0.0, neginf=0.0)
-            )
+            peak = Values(variables, scoring.operands, call.scalars)(whole).amax(-1).nan_to_num(0.0, neginf=0.0)
             self.level[:, :, rows[:, 0]] = peak * sunk[:, :, positions[rows[:, 0]]]
         level = expr.load(len(scoring.operands) + 1, [expr.B, expr.H, expr.ROW], score.dtype)
         raw = apply("div", score, self.plan.masking.factor)
         exact = apply("sub", expr.rewrite(whole, lambda node, _: raw if node is score else None), level)
         function = apply("where", self.plan.is_sunk, exact, scoring.score)
-        self.scoring = dataclasses.replace(
-            scoring, score=function, operands=[*scoring.operands, sunk, self.level]
-        )
+        self.scoring = dataclasses.replace(scoring, score=function, operands=[*scoring.operands, sunk, self.level])
 
     def _steps(self, extra: Sequence[Tensor]) -> Iterator[tuple[int, bool, bool, Tiles | None, Scoring]]:
         """Per step: its number, whether the queries and the keys are new, and its tiles if it has any work."""
@@ -224,13 +206,8 @@ class Attention:
             if self.keys.leaves(step) and not k_at_home:
                 self.keys.send_back(step, [Cargo(x.to(k.dtype)) for x in (dk, dv)], adding_to(*grads[1:]))
             if self.queries.leaves(step) and not q_at_home:
-                results = [
-                    Cargo(dq.to(q.dtype)),
-                    *(Cargo(targets[i], self.row_dims[i], False) for i in moving),
-                ]
-                self.queries.send_back(
-                    step, results, adding_to(grads[0], *(operand_grads[i] for i in moving))
-                )
+                results = [Cargo(dq.to(q.dtype)), *(Cargo(targets[i], self.row_dims[i], False) for i in moving)]
+                self.queries.send_back(step, results, adding_to(grads[0], *(operand_grads[i] for i in moving)))
         return [x.to(self.q.dtype) for x in grads] + [operand_grads[i].to(operands[i].dtype) for i in wanted]
 
     @staticmethod

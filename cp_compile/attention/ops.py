@@ -92,9 +92,7 @@ def _fake_backward(q: Tensor, k: Tensor, v: Tensor, operands: list[Tensor], *arg
 
 
 #: Returns out, lse, level and a token. The true log-sum-exp is ``lse + level``.
-attention = define(
-    f"attention({_CALL}, {_PLACE}) -> (Tensor, Tensor, Tensor, Tensor)", _forward, _fake_forward
-)
+attention = define(f"attention({_CALL}, {_PLACE}) -> (Tensor, Tensor, Tensor, Tensor)", _forward, _fake_forward)
 #: Returns the gradients of q, k, v and the wanted operands, and a token.
 attention_backward = define(
     f"attention_backward({_CALL}, {_PLACE}, Tensor grad_out, Tensor out, Tensor lse, Tensor? grad_lse,"
@@ -124,7 +122,7 @@ def _differentiate(ctx: Any, grad_out: Tensor | None, grad_lse: Tensor | None, *
     dq, dk, dv, *rest = attention_backward(*call, grad_out, out, lse, grad_lse, ctx.wanted)
     grads = dict(zip(ctx.wanted, rest))
     # Autograd cannot tell an empty list of numbers from a list of tensors.
-    nothing = [[] if arg == [] else None for arg in (ctx.scalars, None, None, *WHOLE)]
+    nothing: list[Any] = [[] if arg == [] else None for arg in (ctx.scalars, None, None, *WHOLE)]
     return dq, dk, dv, [grads.get(i) for i in range(len(operands))], *nothing
 
 

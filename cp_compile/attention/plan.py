@@ -118,10 +118,7 @@ class Plan:
             for number in range(self.cost.rounds):
                 if last != (number, kv_heads):
                     wanted = schedule.keys & (rounds == number)
-                    keys, last = (
-                        Route(call.group, problem.keys, wanted, kv_heads, call.device),
-                        (number, kv_heads),
-                    )
+                    keys, last = (Route(call.group, problem.keys, wanted, kv_heads, call.device), (number, kv_heads))
                 steps.append(Step(queries, keys))
         if not set(call.spec.row_operands) & set(self.masking.operands):
             for step in steps:
@@ -137,9 +134,7 @@ class Plan:
             kinds = self._mask(operands=operands).classify(*sides).cpu()
         else:
             kinds = torch.zeros(1, *(len(route.borders) - 1 for route in routes), dtype=torch.uint8)
-        q_positions, kv_positions = (
-            route.positions.to(self.call.device, non_blocking=True) for route in routes
-        )
+        q_positions, kv_positions = (route.positions.to(self.call.device, non_blocking=True) for route in routes)
         return Tiles(q_positions, kv_positions, step.queries.borders, step.keys.borders, kinds)
 
 

@@ -56,9 +56,7 @@ class Route:
         mine = np.flatnonzero(wanted[me])
         self.positions = torch.from_numpy(ranges(cells.borders[mine], sizes[mine]))
         offsets = sizes[mine].cumsum() - sizes[mine]
-        tiles = [
-            range(start, start + size, TILE) for start, size in zip(offsets.tolist(), sizes[mine].tolist())
-        ]
+        tiles = [range(start, start + size, TILE) for start, size in zip(offsets.tolist(), sizes[mine].tolist())]
         self.borders = [*(start for cell in tiles for start in cell), len(self.positions)]
 
         # Tokens arrive grouped by owner.

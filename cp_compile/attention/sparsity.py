@@ -145,10 +145,7 @@ class _Bounds:
         self.of: Callable[[Expr], Interval] = functools.cache(self._interval)
 
     def truth(self, node: Expr) -> tuple[Tensor, Tensor]:
-        return self.of(node) or (
-            torch.tensor(False, device=self.device),
-            torch.tensor(True, device=self.device),
-        )
+        return self.of(node) or (torch.tensor(False, device=self.device), torch.tensor(True, device=self.device))
 
     def _interval(self, node: Expr) -> Interval:
         available = all(self.mask.operands[load.value] is not None for load in expr.loads(node))

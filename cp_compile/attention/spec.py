@@ -36,10 +36,7 @@ class Spec:
     row_operands: tuple[int, ...] = ()
 
     def to_text(self) -> str:
-        fields = vars(self) | {
-            "score": expr.to_text(self.score),
-            "machine": dataclasses.astuple(self.machine),
-        }
+        fields = vars(self) | {"score": expr.to_text(self.score), "machine": dataclasses.astuple(self.machine)}
         return json.dumps(fields, separators=(",", ":"))
 
     @staticmethod

@@ -31,11 +31,7 @@ def supports(q: Tensor, v: Tensor, tiles: Tiles, scoring: Scoring) -> bool:
     if q.is_cuda:
         half = q.dtype in (torch.float16, torch.bfloat16)
         # Widths over 192 have no backward on some cards, and the CUDA op takes no mask.
-        fits = (
-            q.shape[-1] % 8 == 0
-            and q.shape[-1] <= 192
-            and torch.cuda.get_device_capability(q.device) >= (8, 0)
-        )
+        fits = q.shape[-1] % 8 == 0 and q.shape[-1] <= 192 and torch.cuda.get_device_capability(q.device) >= (8, 0)
         return half and fits and all(part.kind != Kind.PARTIAL for part in rectangles(tiles))
     return q.is_cpu
 
@@ -71,9 +67,7 @@ def _cover(kinds: np.ndarray) -> Iterator[tuple[Kind, int, int, int, int]]:
         runs = []
         for start, stop in itertools.pairwise([0, *(np.flatnonzero(np.diff(row)) + 1).tolist(), width]):
             step = _MASKED_SIDE if row[start] == Kind.PARTIAL else width
-            runs += [
-                (int(row[start]), a, min(a + step, stop)) for a in range(start, stop, step) if row[start]
-            ]
+            runs += [(int(row[start]), a, min(a + step, stop)) for a in range(start, stop, step) if row[start]]
         for run, top in list(growing.items()):
             if run not in runs or (run[0] == Kind.PARTIAL and i - top == _MASKED_SIDE):
                 del growing[run]
@@ -81,9 +75,7 @@ def _cover(kinds: np.ndarray) -> Iterator[tuple[Kind, int, int, int, int]]:
         growing = dict.fromkeys(runs, i) | growing
 
 
-def _mask(
-    q: Tensor, part: Rectangle, tiles: Tiles, scoring: Scoring
-) -> tuple[Tensor, Tensor] | tuple[None, None]:
+def _mask(q: Tensor, part: Rectangle, tiles: Tiles, scoring: Scoring) -> tuple[Tensor, Tensor] | tuple[None, None]:
     """The additive mask of a partial rectangle, and its rows that see nothing."""
     if part.kind != Kind.PARTIAL:
         return None, None
@@ -94,11 +86,7 @@ def _mask(
 
 def _native(*tensors: Tensor) -> tuple[Tensor, ...]:
     """A CPU that emulates half precision is several times faster in float32."""
-    if (
-        tensors[0].is_cpu
-        and tensors[0].element_size() == 2
-        and not internals.cpu_has_native(tensors[0].dtype)
-    ):
+    if tensors[0].is_cpu and tensors[0].element_size() == 2 and not internals.cpu_has_native(tensors[0].dtype):
         return tuple(x.float() for x in tensors)
     return tensors
 

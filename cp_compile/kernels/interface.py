@@ -108,9 +108,7 @@ class Kernel(Protocol):
     The caller merges the pieces, which may have any float dtype and strides, and may write to them.
     """
 
-    def forward(
-        self, q: Tensor, k: Tensor, v: Tensor, tiles: Tiles, scoring: Scoring
-    ) -> Iterator[Output]: ...
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, tiles: Tiles, scoring: Scoring) -> Iterator[Output]: ...
 
     def backward(
         self,

@@ -25,7 +25,7 @@ def capture(site: Site) -> bool:
     node = site.node
     if node.target is not torch.ops.higher_order.flex_attention:
         return False
-    q, k, v, score_mod, blocks, scale, options, score_buffers, mask_buffers = node.args  # type: Any
+    q, k, v, score_mod, blocks, scale, options, score_buffers, mask_buffers = node.args
     if not is_plain(q, k, v) or options.get("OUTPUT_MAX"):
         return False
     lifter = ScoreLifter(site.build, value(node)[0].dtype)
@@ -42,10 +42,8 @@ def capture(site: Site) -> bool:
     return True
 
 
-def _apply(
-    site: Site, lifter: ScoreLifter, function: Node, args: Sequence[Expr], captured: Sequence[Any]
-) -> Expr:
-    graph = getattr(site.node.graph.owning_module, function.target).graph  # type: ignore[arg-type]
+def _apply(site: Site, lifter: ScoreLifter, function: Node, args: Sequence[Expr], captured: Sequence[Any]) -> Expr:
+    graph = getattr(site.node.graph.owning_module, function.target).graph
     parameters = graph.find_nodes(op="placeholder")
     for parameter, arg in zip(parameters, args):
         lifter.known[parameter] = functools.partial(lambda arg, index: arg, arg)
@@ -87,9 +85,7 @@ def _comes_from_square(node: Node, area: int) -> bool:
     while pending:
         node = pending.pop()
         if is_tensor(node) and value(node).dtype == torch.bool and hint(value(node).numel()) >= area:
-            return any(
-                "vmap" in str(x.target) or "_remove_batch_dim" in str(x.target) for x in node.graph.nodes
-            )
+            return any("vmap" in str(x.target) or "_remove_batch_dim" in str(x.target) for x in node.graph.nodes)
         pending += [x for x in node.all_input_nodes if x not in seen]
         seen.update(node.all_input_nodes)
     return False

@@ -37,9 +37,7 @@ class Product(NamedTuple):
             tensors = list(node.args[1]) if isinstance(node.args[1], list | tuple) else tensors
             equation = node.args[0].replace(" ", "") if isinstance(node.args[0], str) else ""
         elif name in ("matmul", "__matmul__", "bmm", "mm", "baddbmm") and "out" not in node.kwargs:
-            tensors += [
-                node.kwargs[key] for key in ("batch1", "batch2", "other", "mat2") if key in node.kwargs
-            ]
+            tensors += [node.kwargs[key] for key in ("batch1", "batch2", "other", "mat2") if key in node.kwargs]
             tensors, equation = tensors[-2:], "...mk,...kn->...mn"
         else:
             return None
@@ -101,7 +99,7 @@ def _weights(node: Node) -> Weights | None:
             has_sink = True
         elif not (name in (*_CONVERSIONS, *_RESHAPES) and new.is_floating_point() and _same_rows(old, new)):
             break
-        node = source  # type: ignore[assignment]
+        node = source
     return None
 
 
@@ -112,16 +110,12 @@ def _same_rows(a: torch.Tensor, b: torch.Tensor) -> bool:
 def _drops_last_column(node: Node) -> bool:
     old, new, key = value(node.args[0]), value(node), node.args[1]
     last = key[-1] if isinstance(key, tuple) else None
-    return (
-        isinstance(last, slice)
-        and not last.start
-        and same_shape([*new.shape[:-1], new.shape[-1] + 1], old.shape)
-    )
+    return isinstance(last, slice) and not last.start and same_shape([*new.shape[:-1], new.shape[-1] + 1], old.shape)
 
 
 def _logits(softmax: Node) -> tuple[Node, Node]:
     """The softmax's input and its reader, past a subtraction of the row's maximum, which changes nothing."""
-    node = latest(softmax.args[0], softmax)  # type: ignore[arg-type]
+    node = latest(softmax.args[0], softmax)
     if (
         name_of(node) in ("sub", "isub", "sub_")
         and len(node.args) == 2
@@ -132,8 +126,8 @@ def _logits(softmax: Node) -> tuple[Node, Node]:
             peak = peak.args[0]
         is_row = same_shape(value(node.args[1]).shape, [*value(node).shape[:-1], 1])
         if name_of(peak) in ("max", "amax") and is_row and _is_last_dim(peak, _argument(peak, 1, "dim")):
-            return node.args[0], node  # type: ignore[return-value]
-    return softmax.args[0], softmax  # type: ignore[return-value]
+            return node.args[0], node
+    return softmax.args[0], softmax
 
 
 def _score_product(node: Node, visited: set[Node]) -> Product | None:
@@ -154,11 +148,7 @@ def _between(first: Node, last: Node) -> set[Node]:
     found, node = {first}, first
     while node is not last:
         node = node.next
-        if (
-            is_tensor(node)
-            and _same_rows(value(node), value(first))
-            and not found.isdisjoint(node.all_input_nodes)
-        ):
+        if is_tensor(node) and _same_rows(value(node), value(first)) and not found.isdisjoint(node.all_input_nodes):
             found.add(node)
     return found
 
@@ -170,9 +160,7 @@ def _is_read_elsewhere(chain: list[Node], product: Node) -> bool:
         node = pending.pop()
         if node.op == "output":
             return True
-        pending += [
-            user for user in node.users if user not in seen and value(user) is not None and not _is_size(user)
-        ]
+        pending += [user for user in node.users if user not in seen and value(user) is not None and not _is_size(user)]
         pending += [user for user in node.users if user.op == "output"]
         seen.update(node.users)
     return False
@@ -208,13 +196,13 @@ def _capture(site: Site, second: Product, side: int, weights: Weights) -> bool:
         reader, parts = logits, logits.args[0] if name_of(logits) in ("cat", "concat") else ()
         if not isinstance(parts, list | tuple) or len(parts) != 2 or not is_pristine(logits):
             return False
-        logits, sink = parts
+        logits, sink = parts[0], parts[1]
         if not same_shape(value(sink).shape, [*value(logits).shape[:-1], 1]):
             return False
     first = _score_product(latest(logits, reader), set())
     if not first or len(first.result) < 2:
         return False
-    rows, columns = first.result[-2:]
+    rows, columns = first.result[-2], first.result[-1]
     q_side = int(rows not in first.labels[0])
     sides = [(first, q_side, rows), (first, 1 - q_side, columns), (second, 1 - side, second.summed)]
     if rows in first.labels[1 - q_side] or columns in first.labels[q_side]:
@@ -253,9 +241,7 @@ def _fused(
     lifter.known[first.node] = lambda index: _raw_score(lifter, first, index, lead)
     lifter.required = _between(first.node, logits[1])
     carries_gradient = value(first.node).requires_grad
-    if not is_traceable(first.node) or any(
-        value(x).requires_grad < carries_gradient for x in lifter.required
-    ):
+    if not is_traceable(first.node) or any(value(x).requires_grad < carries_gradient for x in lifter.required):
         raise Opaque
     score = lifter.operand(*logits, lifter.within(logits[0], (*batch_and_head(lifter, lead), Q, KV)))
 
@@ -266,10 +252,7 @@ def _fused(
     for (product, side, tokens), last in zip(sides, (first.summed, first.summed, width)):
         batch = first.result[:-2] if product is first else weight_labels[:-2]
         x = _arranged(
-            build,
-            lifter.snapshot(product.operands[side], product.node),
-            product.labels[side],
-            batch + tokens + last,
+            build, lifter.snapshot(product.operands[side], product.node), product.labels[side], batch + tokens + last
         )
         if not same_shape(product.size(batch), lead):
             shape = value(x).shape[-2:]
@@ -289,11 +272,7 @@ def _raw_score(lifter: ScoreLifter, product: Product, index: Index, lead: list[S
     for entry, size in zip(index[:-2], value(product.node).shape):
         flat = apply("add", apply("mul", flat, lifter.number(size)), entry)
     flat, tensors, sizes = lifter.collect(flat)
-    if (
-        tensors
-        or index[-2:] != lifter.within(product.node, index[:-2] + (Q, KV))[-2:]
-        or flat.variables - {"b", "h"}
-    ):
+    if tensors or index[-2:] != lifter.within(product.node, (*index[:-2], Q, KV))[-2:] or flat.variables - {"b", "h"}:
         raise Opaque
     with internals.real_tensors():
         batch, heads = (math.prod(map(internals.hint, part)) for part in (lead[:1], lead[1:]))
@@ -308,5 +287,5 @@ def _raw_score(lifter: ScoreLifter, product: Product, index: Index, lead: list[S
     bias = node.args[0]
     if beta.op == "const" and beta.value == 0:
         return apply("mul", score, alpha)
-    entry = lifter.operand(bias, node, lifter.within(bias, index[3 - value(bias).ndim :]))  # type: ignore[arg-type]
+    entry = lifter.operand(bias, node, lifter.within(bias, index[3 - value(bias).ndim :]))
     return apply("add", apply("mul", score, alpha), apply("mul", expr.cast(entry, score.dtype), beta))

@@ -6,6 +6,7 @@ while it is still plain that its mask picks whole tokens.
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -47,21 +48,19 @@ def _multi_head_attention(
     return out, (weights.mean(1) if average_attn_weights else weights) if need_weights else None
 
 
-def _encoder_layer(x: Tensor, width: int, heads: int, *rest: Any) -> Tensor:
-    projections, (use_gelu, norm_first, eps), norms, linears = rest[:4], rest[4:7], rest[7:11], rest[11:15]
-    mask, mask_type = (*rest[15:], None, None)[:2]
+def _encoder_layer(x: Tensor, *args: Any) -> Tensor:
+    attention, (use_gelu, norm_first, eps), norms, linears = args[:6], args[6:9], args[9:13], args[13:17]
+    masking = dict(zip(("mask", "mask_type"), args[17:]))
 
     def attend(x: Tensor) -> Tensor:
-        return _multi_head_attention(x, x, x, width, heads, *projections, mask, False, False, mask_type)[0]  # type: ignore
+        return _multi_head_attention(x, x, x, *attention, **masking)[0]
 
     def feed_forward(x: Tensor) -> Tensor:
         return F.linear((F.gelu if use_gelu else F.relu)(F.linear(x, *linears[:2])), *linears[2:])
 
-    for block, norm in ((attend, norms[:2]), (feed_forward, norms[2:])):
-        if norm_first:
-            x = x + block(F.layer_norm(x, [width], *norm, eps))  # type: ignore
-        else:
-            x = F.layer_norm(x + block(x), [width], *norm, eps)  # type: ignore
+    for block, (weight, bias) in ((attend, norms[:2]), (feed_forward, norms[2:])):
+        norm = functools.partial(F.layer_norm, normalized_shape=x.shape[-1:], weight=weight, bias=bias, eps=eps)
+        x = x + block(norm(x)) if norm_first else norm(x + block(x))
     return x
 
 
@@ -102,12 +101,8 @@ def expand(site: Site) -> bool:
         return False
     result = value(node) if is_tensor(node) else value(node)[0]
     # Dynamo does not record autocast on a node, but the types of its operands and result betray it.
-    is_cast = any(
-        value(x).dtype != result.dtype for x in floats if value(x).ndim == 2 and x.op == "placeholder"
-    )
-    with torch.autocast(
-        result.device.type, result.dtype if is_cast else None, enabled=is_cast, cache_enabled=False
-    ):
+    is_cast = any(value(x).dtype != result.dtype for x in floats if value(x).ndim == 2 and x.op == "placeholder")
+    with torch.autocast(result.device.type, result.dtype if is_cast else None, enabled=is_cast, cache_enabled=False):
         results = site.build.inline(
             lambda args, kwargs: body(*args, **kwargs), node.args, node.kwargs, pre_dispatch=True
         )

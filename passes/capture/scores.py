@@ -39,9 +39,7 @@ def is_pristine(node: Node) -> bool:
 
 def _is_in_place(node: Node) -> bool:
     name = name_of(node)
-    return name in _AUGMENTED or (
-        name.endswith("_") and not name.endswith("__") and name not in ("and_", "or_")
-    )
+    return name in _AUGMENTED or (name.endswith("_") and not name.endswith("__") and name not in ("and_", "or_"))
 
 
 def latest(node: Node, reader: Node) -> Node:
@@ -58,7 +56,7 @@ def is_traceable(node: Node) -> bool:
 
     root = node
     while _is_in_place(root):
-        root = root.args[0]  # type: ignore[assignment]
+        root = root.args[0]
     return internals.version(value(node)) == updates(root)
 
 
@@ -107,36 +105,23 @@ class ScoreLifter(Lifter):
         if node not in self._expansions:
             inputs = node.all_input_nodes
             kinds = torch.Tensor | torch.SymInt | torch.SymFloat | int | float
-            if (
-                not name_of(node)
-                or not is_traceable(node)
-                or not all(isinstance(value(x), kinds) for x in inputs)
-            ):
+            if not name_of(node) or not is_traceable(node) or not all(isinstance(value(x), kinds) for x in inputs):
                 raise Opaque
             tensors = [x for x in inputs if is_tensor(x)]
             if any(internals.is_foreign_subclass(value(x)) for x in tensors):
                 raise Opaque
 
             def run(*fakes: Any) -> Any:
-                given = {
-                    x: float(value(x)) if isinstance(value(x), torch.SymFloat) else value(x) for x in inputs
-                }
-                args, kwargs = torch.fx.map_arg(
-                    (node.args, node.kwargs), (given | dict(zip(traced, fakes))).get
-                )
+                given = {x: float(value(x)) if isinstance(value(x), torch.SymFloat) else value(x) for x in inputs}
+                args, kwargs = torch.fx.map_arg((node.args, node.kwargs), (given | dict(zip(traced, fakes))).get)
                 return _out_of_place(node)(*args, **kwargs)
 
             traced = [x for x in inputs if isinstance(value(x), torch.Tensor | torch.SymInt)]
             table = internals.select_decomp_table()
             graph = trace(
-                run,
-                [value(x) for x in traced],
-                internals.fake_mode_of(value(node)),
-                decomposition_table=table,
+                run, [value(x) for x in traced], internals.fake_mode_of(value(node)), decomposition_table=table
             ).graph
-            self._stand_ins |= {
-                new: (old, node) for new, old in zip(graph.find_nodes(op="placeholder"), traced)
-            }
+            self._stand_ins |= {new: (old, node) for new, old in zip(graph.find_nodes(op="placeholder"), traced)}
             self._expansions[node] = graph.output_node().args[0]
         return self._expansions[node]
 

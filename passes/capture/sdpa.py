@@ -20,9 +20,7 @@ def masked(score: Expr, visible: Expr) -> Expr:
 
 def capture(site: Site) -> bool:
     name = name_of(site.node)
-    return (name == "scaled_dot_product_attention" and _sdpa(site)) or (
-        name == "_varlen_attn" and _varlen(site)
-    )
+    return (name == "scaled_dot_product_attention" and _sdpa(site)) or (name == "_varlen_attn" and _varlen(site))
 
 
 def _sdpa(site: Site) -> bool:

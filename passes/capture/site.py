@@ -44,12 +44,10 @@ def is_plain(*nodes: Any) -> bool:
 
 def batch_and_head(lifter: ScoreLifter, lead: Sequence[Size]) -> Index:
     """The index of each dimension before the last two. The first is the batch; the others make the head."""
-    index, head = [], expr.H
+    index: list[Expr] = []
+    head = expr.H
     for size in lead[:1:-1]:
-        index, head = (
-            [apply("mod", head, lifter.number(size)), *index],
-            apply("floordiv", head, lifter.number(size)),
-        )
+        index, head = ([apply("mod", head, lifter.number(size)), *index], apply("floordiv", head, lifter.number(size)))
     return tuple(ZERO if same(size, 1) else i for i, size in zip((expr.B, head, *index), lead))
 
 
@@ -62,13 +60,7 @@ class Site:
     preferences: Preferences
 
     def attend(
-        self,
-        tensors: Sequence[Node],
-        lead: Sequence[Size],
-        lifter: ScoreLifter,
-        score: Expr,
-        scale: Any,
-        dropout: Any,
+        self, tensors: Sequence[Node], lead: Sequence[Size], lifter: ScoreLifter, score: Expr, scale: Any, dropout: Any
     ) -> tuple[Node, Node]:
         """Out and lse, with the leading dimensions `lead`, to which q, k and v broadcast."""
         build = self.build
@@ -76,9 +68,7 @@ class Site:
         batch = lead[0] if len(lead) > 1 or "b" in score.variables else 1
         q, k, v = (self._with_heads(x, lead, batch, i > 0) for i, x in enumerate(tensors))
         groups = [self._unrepeated(x) for x in (k, v)]
-        k, v = (
-            groups if same(*(value(x).shape[1] for x in groups)) else (self._repeated(x, q) for x in (k, v))
-        )
+        k, v = groups if same(*(value(x).shape[1] for x in groups)) else (self._repeated(x, q) for x in (k, v))
         q, k, v = (build.cast(x, lifter.dtype) for x in (q, k, v))
         scale = 1 / math.sqrt(int(value(q).shape[-1])) if scale is None else float(value(scale))
         spec = Spec(score, scale, float(value(dropout)), *self.preferences.of(self.node))
@@ -86,9 +76,7 @@ class Site:
         results = build(ops.attention, q, k, v, operands, scalars, seed, spec.to_text(), *ops.WHOLE)
         out, lse, level = (build.item(results, i) for i in range(3))
         lse = build(aten.add.Tensor, lse, level)
-        return build.reshape(out, [*lead, *value(out).shape[2:]]), build.reshape(
-            lse, [*lead, value(lse).shape[2]]
-        )
+        return build.reshape(out, [*lead, *value(out).shape[2:]]), build.reshape(lse, [*lead, value(lse).shape[2]])
 
     def replace(self, node: Node, new: Node) -> None:
         """The new node takes over the old one's strides, and its record of aliases and writes."""
@@ -102,8 +90,8 @@ class Site:
     def replace_each(self, results: Sequence[Node]) -> None:
         """For a node that returns a tuple. Results past those given must be unused."""
         for user in list(self.node.users):
-            if user.args[1] < len(results):  # type: ignore[operator]
-                self.replace(user, results[user.args[1]])  # type: ignore[index]
+            if user.args[1] < len(results):
+                self.replace(user, results[user.args[1]])
             else:
                 self.node.graph.erase_node(user)
         self.node.graph.erase_node(self.node)
@@ -118,9 +106,7 @@ class Site:
                     break
         if not same_shape(own, full):
             x = self.build(aten.expand.default, x, [*full, tokens, width])
-        return self.build.reshape(
-            x, [batch, math.prod(full[1:] if not same(batch, 1) else full), tokens, width]
-        )
+        return self.build.reshape(x, [batch, math.prod(full[1:] if not same(batch, 1) else full), tokens, width])
 
     def _repeated(self, x: Node, q: Node) -> Node:
         times = value(q).shape[1] // value(x).shape[1]
@@ -162,6 +148,4 @@ def _permutation(node: Node) -> list[int]:
     with internals.real_tensors():
         probe = torch.empty(1, 2, 3, 4, device="meta")
         method = getattr(probe, name_of(node))
-        return [
-            size - 1 for size in (method(*node.args[1:], **node.kwargs) if callable(method) else method).shape
-        ]
+        return [size - 1 for size in (method(*node.args[1:], **node.kwargs) if callable(method) else method).shape]

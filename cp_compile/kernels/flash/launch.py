@@ -73,9 +73,7 @@ def _capability(device: torch.device) -> tuple[int, int] | None:
     return torch.cuda.get_device_capability(device)
 
 
-def _call(
-    q: Tensor, k: Tensor, v: Tensor, tiles: Tiles, scoring: Scoring, operand_grads: Mapping[int, Tensor]
-) -> Call:
+def _call(q: Tensor, k: Tensor, v: Tensor, tiles: Tiles, scoring: Scoring, operand_grads: Mapping[int, Tensor]) -> Call:
     if not supports(q, v):
         raise ValueError(
             f"The Triton kernel takes float16, bfloat16 or float32 heads up to {_WIDEST} wide, on sm_80 or "

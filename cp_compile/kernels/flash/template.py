@@ -91,9 +91,7 @@ def _load(x: Strided, batch: tl.tensor, head: tl.tensor, start: tl.tensor, insid
 
 
 @triton.jit
-def _store(
-    x: Strided, batch: tl.tensor, head: tl.tensor, start: tl.tensor, inside: tl.tensor, rows: tl.tensor
-) -> None:
+def _store(x: Strided, batch: tl.tensor, head: tl.tensor, start: tl.tensor, inside: tl.tensor, rows: tl.tensor) -> None:
     mask = inside[:, None] & (tl.arange(0, x.padded_width) < x.width)[None, :]
     addresses = _addresses(x, batch, head, start, inside.shape[0])
     tl.store(addresses, narrow(rows, x.pointer.dtype.element_ty), mask)
@@ -192,13 +190,7 @@ def _forward_step(
 
 @triton.jit(do_not_specialize=["blocks"])
 def forward_kernel(
-    call: Call,
-    runs: Runs,
-    blocks: tl.tensor,
-    out: Strided,
-    lse: tl.tensor,
-    OUTER: tl.constexpr,
-    INNER: tl.constexpr,
+    call: Call, runs: Runs, blocks: tl.tensor, out: Strided, lse: tl.tensor, OUTER: tl.constexpr, INNER: tl.constexpr
 ) -> None:
     batch, head, offsets, start, stop = _locate(runs, blocks, call.heads, OUTER)
     if start >= stop:
@@ -277,13 +269,7 @@ def _dkdv_step(
 
 @triton.jit(do_not_specialize=["blocks"])
 def dkdv_kernel(
-    call: Call,
-    runs: Runs,
-    blocks: tl.tensor,
-    dk: Strided,
-    dv: Strided,
-    OUTER: tl.constexpr,
-    INNER: tl.constexpr,
+    call: Call, runs: Runs, blocks: tl.tensor, dk: Strided, dv: Strided, OUTER: tl.constexpr, INNER: tl.constexpr
 ) -> None:
     batch, head, offsets, start, stop = _locate(runs, blocks, call.heads // call.group, OUTER)
     if start >= stop:
