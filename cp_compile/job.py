@@ -56,7 +56,9 @@ class Job:
     ) -> None:
         self.module, self.inputs, self.settings, self.group = module, inputs, settings, group
         self.device, self._ranks_per_node = device_of(module.graph), ranks_per_node
-        has_attention = capture(module, Preferences(group.size, self._preferences))
+        # Capture runs fake ops with gradients, which an enclosing checkpoint must not count.
+        with internals.without_saved_tensor_hooks():
+            has_attention = capture(module, Preferences(group.size, self._preferences))
         escaping = boundaries.escaping_inputs(module.graph)
         placeholders = module.graph.find_nodes(op="placeholder")
         self.signature = [self._accept(number, node, node in escaping) for number, node in enumerate(placeholders)]
@@ -75,20 +77,22 @@ class Job:
 
     def _accept(self, number: int, node: Node, escapes: bool) -> Input:
         """AOTAutograd never sees a `ShardedTensor`: it gets the shard, or the whole tensor."""
-        fake, name = value(node), internals.source_name(node)
-        if not isinstance(fake, ShardedTensor):
+        given, fake, name = self.inputs[number], value(node), internals.source_name(node)
+        if not isinstance(given, ShardedTensor):
             return Input(name, internals.is_module_state(node))
-        edge, group, is_whole = fake.__tensor_flatten__()[1]
+        edge, group, is_whole = given.__tensor_flatten__()[1]
         stays = not (is_whole or escapes) and group == self.group and group.size > 1
         stays = stays and Axes(group).is_long(edge.length(fake))
+        length = None
         with internals.detect_fake_mode(self.inputs):
             example = torch.empty_strided(fake.shape, fake.stride(), dtype=fake.dtype, device=fake.device)
             if stays:
                 example = ops.to_local(example, *edge, edge.length(fake), group.size, group.rank)
-                boundaries.take_shard(self.module.graph, node, edge, group)
+                length = boundaries.take_shard(self.module.graph, node, edge, group)
             # A leaf could not be written to.
             self.inputs[number] = example.requires_grad_(fake.requires_grad).clone()
-        return Input(name, is_sharded=True, stays_sharded=stays)
+        self.inputs += [] if length is None else [length]
+        return Input(name, is_sharded=True, stays_sharded=stays, passes_length=length is not None)
 
     def pipeline(self) -> Pipeline:
         """Cheap values that need no gradient, such as rotary tables, leave the graph whole."""

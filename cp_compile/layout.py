@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import bisect
-import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
@@ -100,12 +99,9 @@ class Layout:
     def reversed(self) -> Layout:
         return Layout.of([(owner, self.length - start) for owner, start, _ in list(self.runs())[::-1]])
 
-    @functools.lru_cache(maxsize=64)  # noqa: B019
     def positions(self, rank: int, device: torch.device) -> Tensor:
-        """Where each of the rank's tokens stands in the sequence. The result is shared: do not write to it."""
-        with torch.inference_mode(False):
-            runs = [torch.arange(a, b, device=device) for owner, a, b in self.runs() if owner == rank]
-            return torch.cat([torch.arange(0, device=device), *runs])
+        """Where each of the rank's tokens stands in the sequence."""
+        return Shard(0, self).take(torch.arange(self.length, device=device), rank)
 
     def encode(self) -> list[Size]:
         """As an op's argument."""
@@ -156,7 +152,8 @@ class Shard:
     def take(self, whole: Tensor, rank: int) -> Tensor:
         """A contiguous copy of the rank's part."""
         factored = whole.unflatten(self.dim, (self.outer, self.layout.length))
-        part = factored.index_select(self.dim + 1, self.layout.positions(rank, whole.device))
+        runs = [(0, 0), *((start, stop) for owner, start, stop in self.layout.runs() if owner == rank)]
+        part = torch.cat([factored.narrow(self.dim + 1, start, stop - start) for start, stop in runs], self.dim + 1)
         return part.flatten(self.dim, self.dim + 1).contiguous()
 
     def encode(self) -> list[Size]:

@@ -22,6 +22,7 @@ class Input(NamedTuple):
     is_state: bool = False  # a parameter or a buffer
     is_sharded: bool = False
     stays_sharded: bool = False
+    passes_length: bool = False
 
 
 @dataclass(eq=False)
@@ -41,21 +42,20 @@ class CompiledGraph:
     @torch.compiler.disable
     def __call__(self, *args: Any) -> Sequence[Any]:
         plain = [_unwrapped(x, formal) if formal.is_sharded else x for x, formal in zip(args, self.signature)]
+        plain += [x._contents.edge.length(x) for x, formal in zip(args, self.signature) if formal.passes_length]
         if self.group.size == 1:
             return self.compiled(*plain)
-        agreement = self._agree(args)
+        # DDP's graph splitting makes a first call on fake tensors, to learn the inputs of the next piece.
+        agreement = None if internals.is_faking() else self._agree(args)
         outputs = list(self.compiled(*plain))
-        agreement.finish()
-
+        if agreement:
+            agreement.finish()
+            self._check_upstream(outputs)
         count = len(outputs) - len(self.edges)
-        outputs, lengths = outputs[:count], outputs[count:]
-        self._check_upstream(outputs)
-        for (number, edge), length in zip(self.edges.items(), lengths):
-            identity = f"{agreement.number}.{number}"
-            outputs[number] = sharded.from_local(
-                outputs[number], edge, length, self.group, identity, self.gather_timeout
-            )
-        return outputs
+        for (number, edge), length in zip(self.edges.items(), outputs[count:]):
+            place = edge, length.shape[0], self.group, f"{agreement and agreement.number}.{number}"
+            outputs[number] = sharded.from_local(outputs[number], *place, self.gather_timeout)
+        return outputs[:count]
 
     def _agree(self, args: Sequence[Any]) -> Agreement:
         """Inputs are compared at every call. Parameters are at their calls 1, 2, 4, 8 and so on, and

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import dataclasses
 import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -121,6 +122,14 @@ class ShardedTensor(Tensor):
             if op is aten.add.Tensor and internals.in_backward() and _are_alike(*args):  # gradients meet
                 total = first._contents.data + args[1]._contents.data * kwargs.get("alpha", 1)
                 return _wrap(total, first._contents, first.shape, "+")
+            if torch.Tag.inplace_view in op.tags:  # the new shape is this tensor's alone, not its aliases'
+                first._become_whole()
+                first._contents = dataclasses.replace(
+                    first._contents, data=op(first._stored.detach(), *args[1:], **kwargs)
+                )
+                return internals.return_and_correct_aliasing(op, args, kwargs, first)
+        if op.namespace == "c10d":  # collectives write to their operands, though their schemas do not say so
+            pytree.tree_map_only(cls, cls._become_whole, args)
         wholes = {id(x): x._whole() for x in pytree.tree_leaves((args, kwargs)) if isinstance(x, cls)}
         plain_args, plain_kwargs = pytree.tree_map_only(cls, lambda x: wholes[id(x)], (args, kwargs))
         result = op(*plain_args, **plain_kwargs)

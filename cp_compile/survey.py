@@ -170,8 +170,10 @@ def _off_meta(module: GraphModule, inputs: Sequence[Any]) -> list[Any]:
 
 def _backward_bytes(node: Node, plan: Plan) -> np.ndarray:
     named = arguments(node)
-    moving = [value(named["operands"][i]) for i in named["wanted"] if i in plan.call.spec.row_operands]
-    row_bytes = sum(x.numel() for x in moving) * value(named["lse"]).element_size() // value(named["q"]).shape[2]
+    spec = plan.call.spec
+    moving = [i for i in named["wanted"] if i in spec.row_operands]
+    entries = sum(attention_ops.row_size(spec, i, value(named["operands"][i])) for i in moving)
+    row_bytes = entries * value(named["lse"]).element_size()
     return plan.cost.backward_bytes(named["grad_lse"] is not None, row_bytes)
 
 

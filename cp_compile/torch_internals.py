@@ -1,5 +1,6 @@
 """Every private torch name that the package uses, and every difference between torch versions."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -21,6 +22,7 @@ from torch._subclasses.fake_tensor import is_fake, maybe_get_fake_mode
 from torch.distributed.distributed_c10d import _resolve_process_group
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import _disable_current_modes as real_tensors
+from torch.utils._python_dispatch import return_and_correct_aliasing
 from torch.utils._sympy import functions as size_functions
 
 __all__ = [
@@ -35,6 +37,7 @@ __all__ = [
     "min_cut_rematerialization_partition",
     "pytree",
     "real_tensors",
+    "return_and_correct_aliasing",
     "select_decomp_table",
     "size_functions",
 ]
@@ -45,12 +48,21 @@ make_wrapper_subclass = Tensor._make_wrapper_subclass
 no_torch_function: Any = torch._C._disabled_torch_function_impl
 maybe_mark_dynamic = torch._dynamo.maybe_mark_dynamic
 check = torch._check
+data_attribute = torch._C._autograd._get_data_attr
+is_transformed = torch._C._functorch.is_functorch_wrapped_tensor
+without_saved_tensor_hooks = torch._dynamo.utils._disable_saved_tensors_hooks_during_tracing
 detect_fake_mode: Callable[..., Any] = _detect_fake_mode
 fake_mode_of: Callable[[Tensor], Any] = maybe_get_fake_mode
 
 
 def schema(op: OpOverload) -> torch.FunctionSchema:
     return op._schema
+
+
+def library_of(target: Any) -> str | None:
+    """The namespace of an operator. None for any other callable."""
+    name = getattr(getattr(target, "overloadpacket", target), "_qualified_op_name", None)
+    return name and name.split("::")[0]
 
 
 def version(x: Tensor) -> int:
@@ -79,9 +91,19 @@ def is_torch_function(target: Any) -> bool:
     return str(getattr(target, "__module__", "")).startswith("torch")
 
 
+def shares_only_this_rank(name: str, other: str) -> bool:
+    """Whether two named process groups cross, as two dimensions of a mesh do."""
+    a, b = (set(torch.distributed.get_process_group_ranks(resolve_process_group(x))) for x in (name, other))
+    return len(a & b) == 1
+
+
 def flatten_mesh(mesh: Any) -> Any:
     with real_tensors():
         return mesh._flatten()
+
+
+def is_faking() -> bool:
+    return torch._guards.active_fake_mode() is not None
 
 
 def in_backward() -> bool:
@@ -172,10 +194,25 @@ def source_name(placeholder: torch.fx.Node) -> str:
     return str(source.name if source else placeholder.name)
 
 
+def extra_input(graph: torch.fx.Graph, name: str, example: Any) -> torch.fx.Node:
+    """A placeholder in a Dynamo graph for a value that Dynamo does not know of."""
+    node = graph.placeholder(name)
+    node.meta["example_value"], node._dynamo_source = example, None
+    return node
+
+
 def log_graph(name: str, text: Callable[[], str]) -> None:
     """For tlparse."""
     metadata = {"name": name, "encoding": "string"}
     torch._logging.trace_structured("artifact", metadata_fn=lambda: metadata, payload_fn=text)
+
+
+@functools.cache
+def clamp_passes_ties() -> bool:
+    """Whether a value exactly at a clamp's bound gets a gradient."""
+    with real_tensors(), torch.inference_mode(False):
+        x = torch.zeros((), device="cpu", requires_grad=True)
+        return bool(torch.autograd.grad(x.clamp(min=0), x)[0])
 
 
 def cpu_has_native(dtype: torch.dtype) -> bool:

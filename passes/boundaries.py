@@ -16,7 +16,7 @@ from cp_compile import torch_internals as internals
 from cp_compile.collectives import Group
 from cp_compile.layout import Shard, Size, formula
 from cp_compile.passes.factors import Split
-from cp_compile.passes.nodes import Builder, is_tensor, value
+from cp_compile.passes.nodes import Builder, aten, is_pristine, is_tensor, value
 from cp_compile.passes.propagate import Sharding
 
 
@@ -42,21 +42,30 @@ def escaping_inputs(graph: Graph) -> set[Node]:
     """The inputs that the caller can see change: those written to, or viewed by an output."""
     returned = {_storage(node) for node in outputs_of(graph) if is_tensor(node)}
     inputs = filter(is_tensor, graph.find_nodes(op="placeholder"))
-    return {node for node in inputs if internals.version(value(node)) or _storage(node) in returned}
+    return {node for node in inputs if not is_pristine(node) or _storage(node) in returned}
 
 
-def take_shard(graph: Graph, placeholder: Node, edge: Edge, group: Group) -> None:
-    """Let `placeholder` be this rank's shard, while its readers go on seeing the whole tensor."""
-    whole, build = value(placeholder), Builder(graph)
-    first = next(node for node in graph.nodes if node.op != "placeholder")
-    readers = list(placeholder.users)
-    with build.before(first):
-        marker = build.sizes((*edge, edge.length(whole), group.size, group.rank))
-    restored = graph.create_node("call_function", ops.from_local, (placeholder, *marker))
-    first.prepend(restored)
+def take_shard(graph: Graph, placeholder: Node, edge: Edge, group: Group) -> Size | None:
+    """Let `placeholder` be this rank's shard, while its readers go on seeing the whole tensor.
+
+    A shard does not tell the length of its sequence, and a piece that DDP cut from a graph may have no input
+    that does. Then the length becomes a new last input, and is returned.
+    """
+    whole, readers = value(placeholder), list(placeholder.users)
+    length = edge.length(whole)
+    given = {
+        formula(value(node)) for node in graph.find_nodes(op="placeholder") if isinstance(value(node), torch.SymInt)
+    }
+    is_missing = not getattr(formula(length), "free_symbols", set()) <= given
+    build = Builder(graph)
+    with build.before(next(node for node in graph.nodes if node.op != "placeholder")):
+        name = f"{placeholder.name}_length"
+        argument = internals.extra_input(graph, name, length) if is_missing else build.sizes(length)
+        restored = graph.call_function(ops.from_local, (placeholder, *edge, argument, group.size, group.rank))
     restored.meta["example_value"] = whole
     for reader in readers:
         reader.replace_input_with(placeholder, restored)
+    return length if is_missing else None
 
 
 @contextmanager
@@ -98,7 +107,10 @@ def keep_outputs_sharded(joint: Graph, sharding: Sharding, allowed: Callable[[in
 
 
 def return_shards(graph: Graph, edges: Mapping[int, Edge], group: Group) -> None:
-    """Return this rank's shard of each of these outputs, and after all outputs each one's length."""
+    """Return this rank's shard of each of these outputs, and after all outputs an empty tensor of each one's length.
+
+    DDP's graph splitting cannot return the length itself.
+    """
     outputs, build = outputs_of(graph), Builder(graph)
     with build.before(graph.output_node()):
         for number, edge in edges.items():
@@ -107,5 +119,5 @@ def return_shards(graph: Graph, edges: Mapping[int, Edge], group: Group) -> None
                 outputs[number] = graph.call_function(
                     ops.to_local, (outputs[number], *edge, length, group.size, group.rank)
                 )
-            outputs.append(length)
+            outputs.append(build(aten.empty.memory_format, [length, 0], device="cpu"))
     graph.output_node().args = (tuple(outputs),)

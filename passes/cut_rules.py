@@ -11,9 +11,8 @@ from torch.fx import Node
 from cp_compile.layout import Layout, Shard, Size
 from cp_compile.passes.factors import SUM, Axes, Offer, Split, results_of, rule
 from cp_compile.passes.lifter import first_entry
-from cp_compile.passes.nodes import Builder, arguments, aten, prims, same, value, values, view_source
+from cp_compile.passes.nodes import Builder, arguments, aten, nominal, prims, same, value, values, view_source
 from cp_compile.passes.rules import along_dim, unpadded_dims, unselected_dims
-from cp_compile.torch_internals import hint
 
 
 def _is_along(node: Node, offer: Offer) -> bool:
@@ -59,7 +58,7 @@ def _slice(node: Node, offer: Offer, axes: Axes) -> Split | None:
     start = first_entry(named["start"], size)
     if offer.is_result:
         # Most of a computed tensor is worth computing in shards; a piece of a stored table is just read.
-        if view_source(node).op == "placeholder" or 2 * hint(kept) < hint(size):
+        if view_source(node).op == "placeholder" or 2 * nominal(kept) < nominal(size):
             return None
         shard = Shard(shard.dim, widened(shard.layout, start, size, axes))
     bounds = _local_range(shard.layout, start, start + kept, axes)

@@ -14,11 +14,13 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from cp_compile import expr
 from cp_compile.expr import Expr, apply, cast
 from cp_compile.layout import Size, formula
-from cp_compile.passes.nodes import arguments, aten, is_tensor, packet, prims, same, value, values
-from cp_compile.torch_internals import hint, real_tensors
+from cp_compile.passes.nodes import arguments, aten, is_tensor, nominal, packet, prims, same, value, values
+from cp_compile.torch_internals import clamp_passes_ties, hint, real_tensors
 
 Index = tuple[Expr, ...]
 ZERO = expr.const(0)
+#: Arithmetic in these overflows where ours, in int64, would not.
+_WRAPPING = (torch.uint8, torch.int8, torch.int16)
 
 
 class Opaque(Exception):
@@ -80,7 +82,9 @@ class Lifter:
     def translate(self, node: Node, index: Index) -> Expr:
         """The formula of an ATen node in terms of its operands."""
         rule = _FORMULAS.get(packet(node))
-        if rule is None or not is_tensor(node) or value(node).is_complex():
+        if rule is None or not is_tensor(node) or value(node).is_complex() or node.target is aten.view.dtype:
+            raise Opaque
+        if value(node).dtype in _WRAPPING and rule in (_arithmetic, _sum, _quotient, _iota):
             raise Opaque
         try:
             return cast(rule(self, node, index, arguments(node)), value(node).dtype)
@@ -124,6 +128,15 @@ def _truncated_quotient(a: Expr, b: Expr) -> Expr:
     return apply("where", apply("xor", apply("lt", a, 0), apply("lt", b, 0)), apply("neg", quotient), quotient)
 
 
+def _clamp(op: str, x: Expr, bound: Expr) -> Expr:
+    """At the bound, a maximum passes on half the gradient, and a clamp all or none. A huge bound is never met."""
+    is_huge = bound.op == "const" and abs(bound.value) > 6e4
+    if is_huge or not x.dtype.is_floating_point:
+        return _op(op)(x, bound)
+    is_beyond = apply("lt" if clamp_passes_ties() else "le", *((x, bound) if op == "max" else (bound, x)))
+    return apply("where", is_beyond, bound, x)
+
+
 #: Pointwise ops that compute in the type of their result.
 _ARITHMETIC: dict[Any, Callable[..., Expr]] = {
     **{getattr(aten, name): _op(name) for name in ("mul", "pow", "neg", "abs", "exp", "log", "tanh")},
@@ -133,8 +146,10 @@ _ARITHMETIC: dict[Any, Callable[..., Expr]] = {
         for kind in ("bitwise", "logical")
         for name in ("and", "or", "xor", "not")
     },
-    **dict.fromkeys((aten.minimum, aten.clamp_max), _op("min")),
-    **dict.fromkeys((aten.maximum, aten.clamp_min), _op("max")),
+    aten.minimum: _op("min"),
+    aten.maximum: _op("max"),
+    aten.clamp_max: lambda x, top: _clamp("min", x, top),
+    aten.clamp_min: lambda x, floor: _clamp("max", x, floor),
     aten.remainder: _op("mod"),
     aten.floor_divide: _op("floordiv"),
     aten.fmod: lambda a, b: apply("sub", a, apply("mul", b, _truncated_quotient(a, b))),
@@ -159,8 +174,6 @@ _COMPARISONS: dict[Any, Callable[..., Expr]] = {
 @_formula_of(*_ARITHMETIC)
 def _arithmetic(lifter: Lifter, node: Node, index: Index, named: dict[str, Any]) -> Expr:
     dtype = value(node).dtype
-    if dtype == torch.uint8 and packet(node) is aten.bitwise_not:
-        raise Opaque  # int64 does not wrap alike
     return _ARITHMETIC[packet(node)](*(lifter.broadcast(x, index, dtype) for x in node.args))
 
 
@@ -193,7 +206,8 @@ def _where(lifter: Lifter, node: Node, index: Index, named: dict[str, Any]) -> E
 @_formula_of(aten.expand, aten.clone, aten.alias, aten.copy, aten._to_copy, prims.convert_element_type)
 def _same_entry(lifter: Lifter, node: Node, index: Index, named: dict[str, Any]) -> Expr:
     source = named.get("src", node.args[0])
-    if value(source).device != value(node).device:
+    old, new = value(source), value(node)
+    if old.device != new.device or (new.dtype in _WRAPPING and old.dtype not in (new.dtype, torch.bool)):
         raise Opaque
     return lifter.broadcast(source, index, value(node).dtype)
 
@@ -233,7 +247,7 @@ def _reshape(lifter: Lifter, node: Node, index: Index, named: dict[str, Any]) ->
     while inputs and outputs:
         group, (flat, covered) = [inputs.pop(0)], outputs.pop(0)
         while not same(total := math.prod(shape[dim] for dim in group), covered):
-            if inputs and hint(total) < hint(covered):
+            if inputs and nominal(total) < nominal(covered):
                 group.append(inputs.pop(0))
             elif outputs:
                 i, size = outputs.pop(0)

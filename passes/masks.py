@@ -54,7 +54,11 @@ def lift_masks(graph: Graph) -> None:
     mutated = {node.args[0] for node in graph.find_nodes(op="call_function", target=aten.copy_.default)}
     for forward, backwards in attention_calls(graph):
         named = arguments(forward)
-        spec, operands = Spec.from_text(named["spec"]), named["operands"]
+        spec, operands = Spec.from_text(named["spec"]), list(named["operands"])
+        # Tracing drops detach() and idle casts, so two operands can be one node. Each needs its own gradient.
+        with build.before(forward):
+            for i in sorted({i for node in backwards for i in arguments(node)["wanted"]}):
+                operands[i] = build(aten.alias.default, operands[i])
         wanted = [operands[i] for node in backwards for i in arguments(node)["wanted"]]
         lifter = _MaskLifter(keep=set(wanted))
 

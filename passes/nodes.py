@@ -6,7 +6,7 @@ import contextlib
 import functools
 import operator
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -61,6 +61,17 @@ def same(a: Size, b: Size) -> bool:
     return bool(formula(a) == formula(b))
 
 
+def nominal(size: Size) -> int:
+    """A size for choosing between plans, with a typical length in the place of each symbol.
+
+    The length at hand would not do: a rank that compiled at another one would choose otherwise.
+    """
+    found = formula(size)
+    return (
+        found if isinstance(found, int) else int(found.xreplace(dict.fromkeys(found.free_symbols, sympy.Integer(4096))))
+    )
+
+
 def same_shape(a: Sequence[Size], b: Sequence[Size]) -> bool:
     return len(a) == len(b) and all(map(same, a, b))
 
@@ -95,6 +106,29 @@ def view_source(node: Node) -> Node:
     while getattr(node.target, "is_view", False):
         node = node.args[0]
     return node
+
+
+def tangents(graph: Graph) -> list[Node]:
+    return [node for node in graph.find_nodes(op="placeholder") if "tangents" in str(node.target)]
+
+
+def downstream(graph: Graph, sources: Iterable[Node]) -> set[Node]:
+    found = set(sources)
+    for node in graph.nodes:
+        if not found.isdisjoint(node.all_input_nodes):
+            found.add(node)
+    return found
+
+
+def has_hidden_writes(node: Node) -> bool:
+    """Whether a Dynamo graph reaches the node's storage through ``.data``, which counts no versions."""
+    exposed = node.graph.find_nodes(op="call_function", target=internals.data_attribute)
+    return any(internals.storage_id(value(x.args[0])) == internals.storage_id(value(node)) for x in exposed)
+
+
+def is_pristine(node: Node) -> bool:
+    """Whether nothing in a Dynamo graph writes to the node's storage."""
+    return internals.version(value(node)) == 0 and not has_hidden_writes(node)
 
 
 def is_dense(x: Tensor) -> bool:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Iterable
 
 from torch.fx import Graph, Node
 from torch.utils.checkpoint import CheckpointPolicy
@@ -11,24 +10,12 @@ from torch.utils.checkpoint import CheckpointPolicy
 from cp_compile import ops
 from cp_compile.attention import ops as attention_ops
 from cp_compile.attention.spec import Spec
-from cp_compile.passes.nodes import Builder, arguments, is_tensor, value
+from cp_compile.passes.nodes import Builder, arguments, downstream, is_tensor, tangents, value
 from cp_compile.passes.propagate import size_in_bytes
 
 BUCKET_BYTES = 32 << 20
 _ATTENTION = (attention_ops.attention, attention_ops.attention_backward)
 _COMMUNICATING = (*_ATTENTION, *ops.COLLECTIVES)
-
-
-def _tangents(graph: Graph) -> list[Node]:
-    return [node for node in graph.find_nodes(op="placeholder") if "tangents" in str(node.target)]
-
-
-def _downstream(graph: Graph, sources: Iterable[Node]) -> set[Node]:
-    found = set(sources)
-    for node in graph.nodes:
-        if not found.isdisjoint(node.all_input_nodes):
-            found.add(node)
-    return found
 
 
 def save(node: Node) -> None:
@@ -52,7 +39,7 @@ def share_digests(graph: Graph) -> None:
 
 def bucket_reductions(graph: Graph) -> None:
     """Join all-reduces until one of them is read, or the bucket is full."""
-    build, backward = Builder(graph), _downstream(graph, _tangents(graph))
+    build, backward = Builder(graph), downstream(graph, tangents(graph))
     buckets: dict[tuple[object, ...], list[Node]] = {}
 
     def close(key: tuple[object, ...]) -> None:
@@ -85,9 +72,9 @@ def chain_collectives(graph: Graph, has_empty_shards: bool) -> None:
 
     Inductor deletes what only an empty tensor reads. If that can happen, an output holds on to the chain.
     """
-    build, tangents = Builder(graph), _tangents(graph)
+    build, upstream = Builder(graph), tangents(graph)
     ends = {*graph.output_node().all_input_nodes, *(node for node in graph.nodes if not node.users)}
-    forward = ends - _downstream(graph, tangents)
+    forward = ends - downstream(graph, upstream)
     for node in reversed(graph.nodes):
         forward.update(node.all_input_nodes if node in forward else ())
     last: dict[bool, Node] = {}
@@ -99,14 +86,14 @@ def chain_collectives(graph: Graph, has_empty_shards: bool) -> None:
                 token = build.item(previous, len(value(previous)) - 1)
         elif not is_forward:
             with build.before(node):
-                token = build(ops.token_after, tangents[0])
+                token = build(ops.token_after, upstream[0])
         node.update_arg(list(arguments(node)).index("token"), token)
         last[is_forward] = node
         if is_forward:
             save(node)
     output = graph.output_node()
     for is_forward, node in last.items() if has_empty_shards else ():
-        readers = _downstream(graph, [node]) & (forward if is_forward else set(graph.nodes))
+        readers = downstream(graph, [node]) & (forward if is_forward else set(graph.nodes))
         if candidates := [x for x in output.all_input_nodes if x in readers and is_tensor(x) and not x.is_impure()]:
             smallest = min(candidates, key=size_in_bytes)
             with build.before(output, smallest):

@@ -12,7 +12,18 @@ from cp_compile import ops
 from cp_compile import torch_internals as internals
 from cp_compile.layout import Layout, Shard, formula
 from cp_compile.passes.factors import SUM, Partial, Placement, Split, is_same_axis, results_of
-from cp_compile.passes.nodes import arguments, aten, is_tensor, packet, tensor_operands, value, with_operands
+from cp_compile.passes.nodes import (
+    arguments,
+    aten,
+    downstream,
+    is_tensor,
+    packet,
+    tangents,
+    tensor_operands,
+    value,
+    view_source,
+    with_operands,
+)
 from cp_compile.passes.propagate import SIZE_QUERIES, Sharding
 from cp_compile.passes.shard_builder import ShardBuilder
 
@@ -25,9 +36,8 @@ def partition(graph: Graph, sharding: Sharding) -> None:
             with rewrite.build.before(node):
                 rewrite.visit(node)
     # The old nodes stay as the whole versions of values that are not anchored, where those are read.
-    graph.eliminate_dead_code()
-    alive = set(graph.nodes)
-    assert not any(sharding.is_anchored(node) for node in originals if node in alive and is_tensor(node))
+    graph.eliminate_dead_code(lambda node: node not in sharding.anchored and node.is_impure())
+    assert not any(map(sharding.is_anchored, filter(is_tensor, graph.nodes)))
 
 
 def local_node(build: ShardBuilder, node: Node, split: Split, operands: list[Node], rank: int) -> Any:
@@ -46,6 +56,7 @@ class _Rewrite:
         self.graph, self.sharding, self.build = graph, sharding, ShardBuilder(graph, sharding.axes.group)
         self.group = sharding.axes.group
         self.local: dict[Node, Any] = {}
+        self.gradients = downstream(graph, tangents(graph))
         self._converted: dict[tuple[Node, Placement], Node] = {}
         for layout in sharding.axes.layouts:
             _assume_tokens(layout, self.group.rank)
@@ -65,12 +76,17 @@ class _Rewrite:
             self.graph.erase_node(node)
         elif split and node.target in (ops.to_local, ops.probe):
             local = self.get(operands[0], split.operands[0])
-            node.replace_all_uses_with(self.build.ordered_like(local, value(node)))
+            local = self.build.ordered_like(local, value(node))
+            node.replace_all_uses_with(local)
+            self.gradients.discard(local)  # it may be an old node, but it is a shard
         elif split:
             local_operands = list(map(self.get, operands, split.operands))
             self._define(node, local_node(self.build, node, split, local_operands, self.group.rank))
             if node not in self.sharding.anchored:
                 node.args, node.kwargs = with_operands(node, [self.get(x, None) for x in operands])
+        elif node.op == "output":
+            results = {x: self._identical(x) if x in self.gradients else self.get(x, None) for x in operands}
+            node.args, _ = with_operands(node, [results[x] for x in operands])
         elif operands:
             whole = self._replayed if packet(node) is aten.as_strided else lambda x: self.get(x, None)
             node.args, node.kwargs = with_operands(node, list(map(whole, operands)))
@@ -114,10 +130,22 @@ class _Rewrite:
 
     def _replayed(self, node: Node) -> Node:
         """The whole value as the same view of the same storage, for an op that reads strides."""
-        if not (getattr(node.target, "is_view", False) and self.sharding.is_anchored(node)):
+        view = node.args[0] if node.target is operator.getitem else node
+        if not (getattr(view.target, "is_view", False) and self.sharding.is_anchored(node)):
             return self.get(node, None)
-        args, kwargs = with_operands(node, [self._replayed(tensor_operands(node)[0])])
-        return self.build(node.target, *args, **kwargs)
+        args, kwargs = with_operands(view, [self._replayed(tensor_operands(view)[0])])
+        replayed = self.build(view.target, *args, **kwargs)
+        return replayed if view is node else self.build.item(replayed, node.args[1])
+
+    def _identical(self, gradient: Node) -> Node:
+        """Rank 0's copy of a gradient that each rank computed whole.
+
+        A GPU's atomics and tuned kernels round differently from rank to rank, and the weights would drift apart.
+        """
+        source = view_source(gradient)
+        if self.sharding.placement(source) or source.op == "placeholder" or not value(gradient).is_floating_point():
+            return self.get(gradient, None)
+        return self.build.ordered_like(self.build.all_reduce(self.get(gradient, SUM), "sum"), value(gradient))
 
 
 def _assume_tokens(layout: Layout, rank: int) -> None:

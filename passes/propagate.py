@@ -17,7 +17,7 @@ from cp_compile.passes.attention_rule import AttentionSharding
 from cp_compile.passes.factors import SUM, Axes, Offer, Placement, Split, is_same_axis
 from cp_compile.passes.lookup_rules import Lookup
 from cp_compile.passes.masks import forward_of
-from cp_compile.passes.nodes import aten, packet, prims, source_line, tensor_operands, value, values
+from cp_compile.passes.nodes import aten, nominal, packet, prims, source_line, tensor_operands, value, values
 from cp_compile.passes.rules import RESHAPES, rule_for
 from cp_compile.regions import options_at
 from cp_compile.torch_internals import hint
@@ -45,7 +45,7 @@ class Fallback(NamedTuple):
 
 
 def size_in_bytes(node: Node) -> int:
-    return hint(value(node).numel()) * value(node).element_size()
+    return nominal(value(node).numel()) * value(node).element_size()
 
 
 class Sharding:
@@ -146,7 +146,7 @@ class Sharding:
         if node not in self.splits:
             self._adopt(node, self._seed(node) or self._cheapest(node, operands))
         if node in self.splits and (
-            node.target in SEEDS or packet(node) in _COSTLY or any(map(self.is_anchored, operands))
+            node.target in SEEDS or packet(node) in _COSTLY or node.is_impure() or any(map(self.is_anchored, operands))
         ):
             self.anchored.add(node)
 

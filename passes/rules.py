@@ -29,7 +29,17 @@ from cp_compile.passes.factors import (
     rule,
 )
 from cp_compile.passes.lifter import index_dims
-from cp_compile.passes.nodes import arguments, aten, packet, prims, same, tensor_operands, value, with_operands
+from cp_compile.passes.nodes import (
+    arguments,
+    aten,
+    packet,
+    prims,
+    same,
+    same_shape,
+    tensor_operands,
+    value,
+    with_operands,
+)
 from cp_compile.passes.shard_builder import ShardBuilder
 
 RESHAPES = (aten.view, aten._unsafe_view, aten.squeeze, aten.unsqueeze)
@@ -64,6 +74,20 @@ def _pointwise(node: Node, named: dict[str, Any]) -> Factors:
     results = results_of(node)
     labels = _dims(results[0])
     return Factors([aligned(x, labels, results[0].shape) for x in tensor_operands(node)], [labels] * len(results))
+
+
+@rule(
+    *(
+        f"_c10d_functional::{name}"
+        for name in ("wait_tensor", "all_reduce", "all_gather_into_tensor", "reduce_scatter_tensor")
+    )
+)
+def _crossing_collective(node: Node, offer: Offer, axes: Axes) -> Split | None:
+    """A collective of tensor parallelism, among ranks that hold the same tokens. Two of them cut dimension 0."""
+    if len(node.args) > 1 and not internals.shares_only_this_rank(node.args[-1], axes.group.name):
+        return None
+    is_cut = offer.shard.dim == 0 and not same(value(node).shape[0], value(node.args[0]).shape[0])
+    return None if is_cut else Split([offer.shard], [offer.shard])
 
 
 @factors(aten.permute)
@@ -186,7 +210,7 @@ def kept_dims(node: Node, named: dict[str, Any]) -> Factors:
 
 @factors(
     *(aten.cummax, aten.cummin, aten.sort, aten.topk),
-    *(aten._softmax, aten._log_softmax, aten.gather, aten.scatter, aten.scatter_add, aten.scatter_reduce),
+    *(aten._softmax, aten._log_softmax, aten.gather, aten.scatter, aten.scatter_reduce),
 )
 def along_dim(node: Node, named: dict[str, Any]) -> Factors | None:
     """Ops that mix entries along ``dim`` alone."""
@@ -201,6 +225,25 @@ def along_dim(node: Node, named: dict[str, Any]) -> Factors | None:
 def _where_equal(labels: Labels, tensors: list[Any]) -> Labels:
     shapes = [x.shape for x in tensors]
     return [label if all(same(sizes[0], n) for n in sizes) else None for label, *sizes in zip(labels, *shapes)]
+
+
+@rule(aten.scatter_add)
+def _scatter_add(node: Node, offer: Offer, axes: Axes) -> Split | None:
+    """Along the sequence it counts or pools tokens into a table that every rank has."""
+    named, shard = arguments(node), offer.shard
+    if offer.is_result or offer.slot == 0 or shard.dim != named["dim"] % value(node).ndim:
+        return along_dim(node, offer, axes)
+    return (
+        Split([SUM, shard, shard], [SUM])
+        if same_shape(value(named["index"]).shape, value(named["src"]).shape)
+        else None
+    )
+
+
+@factors(aten.histc)
+def _histogram(node: Node, named: dict[str, Any]) -> Factors | None:
+    """With no range given, the bins would depend on the shard."""
+    return Factors([_dims(named["self"])], [[None]], SUM) if named["min"] != named["max"] else None
 
 
 @factors(aten.constant_pad_nd)

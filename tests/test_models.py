@@ -10,7 +10,9 @@ def _model(name, length, training, **options):
     ids = tokens(length)
     with torch.set_grad_enabled(training):
         if name == "llama":
-            record = check(causal_lm(num_hidden_layers=1).train(training), kwargs={"input_ids": ids, "labels": ids}, **options)
+            record = check(
+                causal_lm(num_hidden_layers=1).train(training), kwargs={"input_ids": ids, "labels": ids}, **options
+            )
         else:
             record = check(GPT(layers=1).train(training), ids, ids.roll(-1, 1), **options)
     return [plan.cost.schedule.strategy for plan in record.attention]

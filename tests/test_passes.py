@@ -34,7 +34,9 @@ def text(graph, note=lambda node: ""):
         if node.target is attention_ops.attention:
             args.append(repr(Spec.from_text(node.args[6]).score))
         shape = list(value(node).shape) if is_tensor(node) else ""
-        lines.append(f"{numbers[node]} = {name_of(node) or node.op}({', '.join(args)}) {shape} {note(node)}".rstrip())
+        lines.append(
+            f"{numbers[node]} = {name_of(node).removeprefix(OURS) or node.op}({', '.join(args)}) {shape} {note(node)}".rstrip()
+        )
     return "\n".join(lines) + "\n"
 
 
@@ -131,7 +133,8 @@ def test_boundaries_mark_shards_in_and_out():
 %1 = from_local(%0) [2, 1, 9, 4]
 %2 = sin(%1) [2, 1, 9, 4]
 %3 = to_local(%2)
-%4 = output(%3)
+%4 = empty() [9, 0]
+%5 = output(%3, %4)
 """,
     )
 

@@ -70,6 +70,7 @@ EXAMPLES = [
     (aten.gather.default, X, 1, INDEX3[:12, :4]),
     (aten.scatter.src, X, 1, PERMUTATIONS, Y),
     (aten.scatter_add.default, X, 1, INDEX3, Y),
+    (aten.histc.default, X, 5, -1, 1),
     (aten.scatter_reduce.two, X, 1, INDEX3, Y, "amax"),
     *((op, X, [1]) for op in (prims.rev.default, aten.flip.default)),
     (aten.constant_pad_nd.default, X, [2, 1, 0, 0, -1, 0], 3.0),

@@ -1,6 +1,7 @@
 """What training and serving scripts do around a model."""
 
 import copy
+import functools
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ from models import GPT, Block, causal_lm, tokens
 from oracle import assert_close, check, cp, recording, relative_error, results
 from ranks import group
 from torch import nn
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
 from cp_compile import ShardedTensor, full
@@ -76,9 +78,11 @@ def _checkpointed(selective):
     def policy(ctx, op, *args, **kwargs):
         return CheckpointPolicy.MUST_SAVE if op is torch.ops.aten.addmm.default else CheckpointPolicy.PREFER_RECOMPUTE
 
+    contexts = functools.partial(create_selective_checkpoint_contexts, policy)
+
     class Model(Block):
         def forward(self, x):
-            extra = {"context_fn": lambda: create_selective_checkpoint_contexts(policy)} if selective else {}
+            extra = {"context_fn": contexts} if selective else {}
             return checkpoint(lambda x: Block.forward(self, x), x, use_reentrant=False, **extra)
 
     assert len(check(Model(8, 2), torch.randn(2, 23, 8)).attention) == 1
@@ -142,12 +146,12 @@ def test_adapters_on_a_frozen_base(pool):
 
 def _per_block(checkpointing):
     model, ids = causal_lm(num_hidden_layers=3, use_cache=False).train(), tokens(37)
-    if checkpointing:
-        model.gradient_checkpointing_enable({"use_reentrant": False})
     arguments, parameters = {"input_ids": ids, "labels": ids}, dict(model.named_parameters())
     expected = results(model, (), arguments, parameters)
     for layer in model.model.layers:
         layer.compile(backend="cp", fullgraph=True, options={"compiler": "eager", "strict": True})
+    if checkpointing:
+        model.model.layers = nn.ModuleList(map(checkpoint_wrapper, model.model.layers))
     results(model, (), arguments, parameters)
     with torch.profiler.profile() as profile, recording() as record:
         assert_close(results(model, (), arguments, parameters), expected)

@@ -3,12 +3,14 @@
 Capture leaves the layouts empty, which means whole tensors on one rank. Partitioning fills them in.
 """
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from cp_compile import expr
 from cp_compile.attention import masking
 from cp_compile.attention.cost import Widths
 from cp_compile.attention.engine import Attention, statistics_dtype, tokens_major
@@ -26,6 +28,12 @@ _PLACE = "SymInt[] q_layout, SymInt[] kv_layout, str group, Tensor? digest, Tens
 WHOLE: tuple[Any, ...] = ([], [], "", None, None)
 
 
+def row_size(spec: Spec, number: int, operand: Tensor) -> int:
+    """A row operand's entries per query. It is the same on a rank with no queries."""
+    dim = next(load.args.index(expr.ROW) for load in expr.loads(spec.score) if load.value == number)
+    return math.prod(operand.shape[:dim] + operand.shape[dim + 1 :])
+
+
 def describe(
     q: Tensor,
     k: Tensor,
@@ -40,8 +48,8 @@ def describe(
     rows, columns = (Layout.decode(numbers) if numbers else None for numbers in (q_layout, kv_layout))
     lengths = rows.length if rows else q.shape[2], columns.length if columns else k.shape[2]
     parsed = Spec.from_text(spec)
-    row_bytes = sum(operands[i].numel() * operands[i].element_size() for i in parsed.row_operands)
-    widths = Widths(q.shape[0], q.shape[3], v.shape[3], q.element_size(), row_bytes // max(q.shape[2], 1))
+    row_bytes = sum(row_size(parsed, i, operands[i]) * operands[i].element_size() for i in parsed.row_operands)
+    widths = Widths(q.shape[0], q.shape[3], v.shape[3], q.element_size(), row_bytes)
     heads = q.shape[1], k.shape[1]
     return Call(parsed, group, rows, columns, *lengths, *heads, widths, tuple(scalars), q.device)
 

@@ -10,11 +10,14 @@ from torch.fx import GraphModule
 from cp_compile import ops
 from cp_compile.attention.ops import attention
 from cp_compile.passes.capture import flex, handwritten, modules, sdpa
+from cp_compile.passes.capture.scores import name_of
 from cp_compile.passes.capture.site import Preferences, Site
 from cp_compile.passes.nodes import Builder, is_tensor
 
 #: Higher-order ops whose bodies AOTAutograd traces into the one joint graph.
 _INLINED = ("tag_activation_checkpoint", "autograd_function_apply", "wrap", "dynamo_bypassing_wrapper")
+#: Functions that the matchers read, and whose first argument can be given by name.
+_INPUT_FIRST = ("matmul", "bmm", "mm", "baddbmm", "softmax", "dropout", "transpose", "permute", "masked_scatter", "sub")
 
 
 def capture(module: GraphModule, preferences: Preferences) -> bool:
@@ -24,6 +27,16 @@ def capture(module: GraphModule, preferences: Preferences) -> bool:
         graph = body.graph
         if not any(map(is_tensor, graph.nodes)):
             continue
+        if any(name_of(node) == "_enter_dual_level" for node in graph.nodes):
+            continue  # our op has no forward-mode derivative
+        for node in graph.nodes:
+            if (
+                node.op == "call_function"
+                and not node.args
+                and "input" in node.kwargs
+                and name_of(node) in _INPUT_FIRST
+            ):
+                node.args, node.kwargs = (node.kwargs["input"],), {k: x for k, x in node.kwargs.items() if k != "input"}
         for rewrites in (
             (modules.expand, modules.expand_masked_scatter),
             (sdpa.capture, flex.capture, handwritten.capture),

@@ -13,10 +13,10 @@ from cp_compile import expr, ops
 from cp_compile import torch_internals as internals
 from cp_compile.expr import KV, Expr, Q, apply
 from cp_compile.layout import Size
-from cp_compile.passes.capture.scores import ScoreLifter, is_pristine, is_traceable, latest, name_of
+from cp_compile.passes.capture.scores import ScoreLifter, is_traceable, latest, name_of
 from cp_compile.passes.capture.site import Site, batch_and_head, is_plain
 from cp_compile.passes.lifter import Index, Opaque
-from cp_compile.passes.nodes import Builder, aten, is_tensor, same, same_shape, value
+from cp_compile.passes.nodes import Builder, aten, is_pristine, is_tensor, same, same_shape, value
 
 _CONVERSIONS = ("to", "type", "type_as", "float", "half", "bfloat16", "double", "contiguous", "clone")
 _RESHAPES = ("view", "reshape", "flatten", "unflatten", "expand", "_unsafe_view")
@@ -252,7 +252,7 @@ def _fused(
     for (product, side, tokens), last in zip(sides, (first.summed, first.summed, width)):
         batch = first.result[:-2] if product is first else weight_labels[:-2]
         x = _arranged(
-            build, lifter.snapshot(product.operands[side], product.node), product.labels[side], batch + tokens + last
+            build, lifter.as_read(product.operands[side], product.node), product.labels[side], batch + tokens + last
         )
         if not same_shape(product.size(batch), lead):
             shape = value(x).shape[-2:]
@@ -260,7 +260,7 @@ def _fused(
         tensors.append(x)
     out, lse = site.attend(tensors, lead, lifter, expr.cast(score, lifter.score.dtype), 1.0, dropout)
     if sink is not None:  # the sink takes its share of the weight, and has no value
-        gap = build(aten.sub.Tensor, build(aten.unsqueeze.default, lse, -1), lifter.snapshot(sink, logits[1]))
+        gap = build(aten.sub.Tensor, build(aten.unsqueeze.default, lse, -1), lifter.as_read(sink, logits[1]))
         out = build(aten.mul.Tensor, out, build(aten.sigmoid.default, gap))
     labels = weight_labels[:-1] + width
     return _arranged(build, build.reshape(out, second.size(labels)), labels, second.result)

@@ -18,7 +18,7 @@ from cp_compile import torch_internals as internals
 from cp_compile.attention.engine import statistics_dtype
 from cp_compile.expr import Expr
 from cp_compile.passes.lifter import Index, Lifter, Opaque
-from cp_compile.passes.nodes import Builder, aten, is_tensor, packet, trace, value
+from cp_compile.passes.nodes import Builder, aten, has_hidden_writes, is_pristine, is_tensor, packet, trace, value
 
 _AUGMENTED = {"iadd": "add", "isub": "sub", "imul": "mul", "itruediv": "truediv"}
 
@@ -29,12 +29,9 @@ def name_of(node: Node) -> str:
         return str(node.args[1])
     if node.op == "call_method":
         return str(node.target)
-    return getattr(packet(node), "__name__", "") if node.op == "call_function" else ""
-
-
-def is_pristine(node: Node) -> bool:
-    """Whether nothing in the graph writes to the node's storage."""
-    return internals.version(value(node)) == 0
+    name = getattr(packet(node), "__name__", "") if node.op == "call_function" else ""
+    library = internals.library_of(node.target)  # another library's "softmax" may be anything
+    return name if library in (None, "aten", "prims", "torch_attn") else f"{library}::{name}"
 
 
 def _is_in_place(node: Node) -> bool:
@@ -57,7 +54,7 @@ def is_traceable(node: Node) -> bool:
     root = node
     while _is_in_place(root):
         root = root.args[0]
-    return internals.version(value(node)) == updates(root)
+    return internals.version(value(node)) == updates(root) and not has_hidden_writes(node)
 
 
 class ScoreLifter(Lifter):
@@ -74,12 +71,12 @@ class ScoreLifter(Lifter):
         self._stand_ins: dict[Node, tuple[Node, Node]] = {}
         self._expansions: dict[Node, Node] = {}
 
-    def snapshot(self, node: Node, reader: Node) -> Node:
-        """`node` as `reader` sees it, whatever is written to it later."""
-        if is_pristine(node) or node.graph is not self.build.graph:
-            return node
+    def as_read(self, node: Node, reader: Node) -> Node:
+        """`node` as `reader` sees it: before any later write, and with no gradient if `reader` passes none on."""
         with self.build.before(reader):
-            return self.build(aten.clone.default, node)
+            if value(node).requires_grad and is_tensor(reader) and not value(reader).requires_grad:
+                node = self.build(aten.detach.default, node)
+            return node if is_pristine(node) else self.build(aten.clone.default, node)
 
     def operand(self, node: Node, reader: Node, index: Index) -> Expr:
         """The entry of one of `reader`'s operands."""
@@ -87,13 +84,14 @@ class ScoreLifter(Lifter):
         if node in self.known:
             return self.known[node](index)
         is_square = {"q", "kv"} <= frozenset().union(*(i.variables for i in index))
-        if node in self.required or (is_square and value(node).requires_grad):
+        is_cut = is_tensor(reader) and not value(reader).requires_grad
+        if node in self.required or (is_square and value(node).requires_grad and not is_cut):
             try:
                 return expr.cast(self.at(self._expand(node), index), value(node).dtype)
             except Opaque:
                 if node in self.required:
                     raise
-        return self.load(self.snapshot(node, reader), index)
+        return self.load(self.as_read(node, reader), index)
 
     def _read(self, node: Node, index: Index) -> Expr:
         if node in self._stand_ins:

@@ -16,9 +16,9 @@ from cp_compile.attention import ops
 from cp_compile.attention.spec import Machine, Spec
 from cp_compile.expr import Expr, apply
 from cp_compile.layout import Size
-from cp_compile.passes.capture.scores import ScoreLifter, is_pristine, name_of
+from cp_compile.passes.capture.scores import ScoreLifter, name_of
 from cp_compile.passes.lifter import ZERO, Index
-from cp_compile.passes.nodes import Builder, aten, is_tensor, same, same_shape, value
+from cp_compile.passes.nodes import Builder, aten, is_pristine, is_tensor, same, same_shape, value
 from cp_compile.passes.randomness import draw_seed
 
 
@@ -36,7 +36,7 @@ def is_plain(*nodes: Any) -> bool:
     return all(map(is_tensor, nodes)) and all(
         x.is_floating_point()
         and x.element_size() > 1
-        and not (x.is_nested or internals.is_foreign_subclass(x))
+        and not (x.is_nested or internals.is_transformed(x) or internals.is_foreign_subclass(x))
         and all(map(internals.hint, x.shape))
         for x in fakes
     )
@@ -65,6 +65,8 @@ class Site:
         """Out and lse, with the leading dimensions `lead`, to which q, k and v broadcast."""
         build = self.build
         score, operands, scalars = lifter.collect(score)
+        if len(lead) == 1 and not all(same_shape(value(x).shape[:-2], lead) for x in tensors):  # grouped heads
+            score = expr.rewrite(score, lambda node, _: expr.H if node is expr.B else None)
         batch = lead[0] if len(lead) > 1 or "b" in score.variables else 1
         q, k, v = (self._with_heads(x, lead, batch, i > 0) for i, x in enumerate(tensors))
         groups = [self._unrepeated(x) for x in (k, v)]
