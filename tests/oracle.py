@@ -1,6 +1,7 @@
 """Runs a program eagerly on one device and compiled on the ranks, and compares everything."""
 
 import contextlib
+import os
 from dataclasses import dataclass, field
 from unittest import mock
 
@@ -76,8 +77,11 @@ def recording():
 
 
 def cp(program, fullgraph=True, dynamic=None, **options):
-    """Strict, and by default without Inductor, whose C++ builds would make the suite too slow."""
-    options = {"strict": True, "compiler": "eager"} | options
+    """Strict, and by default without Inductor, whose C++ builds would make the suite too slow.
+
+    Set CP_COMPILE_COMPILER=inductor to run any test through it.
+    """
+    options = {"strict": True, "compiler": os.environ.get("CP_COMPILE_COMPILER", "eager")} | options
     return torch.compile(program, backend=backend, fullgraph=fullgraph, dynamic=dynamic, options=options)
 
 

@@ -34,9 +34,8 @@ def text(graph, note=lambda node: ""):
         if node.target is attention_ops.attention:
             args.append(repr(Spec.from_text(node.args[6]).score))
         shape = list(value(node).shape) if is_tensor(node) else ""
-        lines.append(
-            f"{numbers[node]} = {name_of(node).removeprefix(OURS) or node.op}({', '.join(args)}) {shape} {note(node)}".rstrip()
-        )
+        name = name_of(node).removeprefix("cp_compile::") or node.op
+        lines.append(f"{numbers[node]} = {name}({', '.join(args)}) {shape} {note(node)}".rstrip())
     return "\n".join(lines) + "\n"
 
 
