@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import bisect
+import dataclasses
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
@@ -138,7 +139,7 @@ class Shard:
         return formula(self.outer) == 1
 
     def at(self, dim: int) -> Shard:
-        return Shard(dim, self.layout, self.outer)
+        return dataclasses.replace(self, dim=dim)
 
     def shape(self, shape: Sequence[Size], rank: int | None) -> list[Size]:
         """`shape` with the dimension as `rank` holds it, or whole if `rank` is None."""

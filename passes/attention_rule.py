@@ -34,7 +34,7 @@ class AttentionSharding:
         shards = {x: shard for x in "qkv" if isinstance(shard := placed(named[x]), Shard)}
         for shard in shards.values():
             # A sequence folded into the batch, as in windowed attention, needs no communication.
-            if shard.dim == 0 and "b" not in spec.score.variables and not spec.dropout:
+            if shard.dim == 0 and type(shard) is Shard and "b" not in spec.score.variables and not spec.dropout:
                 return AttentionSharding(shard, shard, {})
         layouts: dict[str, Layout] = {x: s.layout for x, s in shards.items() if s.dim == _TOKENS and s.is_plain}
         q, kv = layouts.get("q"), layouts.get("k") or layouts.get("v")

@@ -96,7 +96,7 @@ def keep_outputs_sharded(joint: Graph, sharding: Sharding, allowed: Callable[[in
         node, number = probe.args
         shard = sharding.placement(node)
         if not (
-            isinstance(shard, Shard) and value(node).is_floating_point() and sharding.axes.is_long(shard.layout.length)
+            type(shard) is Shard and value(node).is_floating_point() and sharding.axes.is_long(shard.layout.length)
         ):
             continue
         if isinstance(formula(shard.outer), int) and allowed(number, sharding.is_anchored(node)):

@@ -12,7 +12,7 @@ from torch.fx.experimental.symbolic_shapes import guard_or_false
 from cp_compile.collectives import Group
 from cp_compile.layout import MIN_TOKENS_PER_RANK, Layout, Shard, Size, formula
 from cp_compile.passes.nodes import arguments, same, value
-from cp_compile.passes.shard_builder import ShardBuilder
+from cp_compile.passes.shard_builder import ShardBuilder, Sorted
 
 
 class Partial(NamedTuple):
@@ -53,6 +53,8 @@ class Axes:
     group: Group
     #: Layouts that the graph has used. A piece put back into a longer sequence gets its old place.
     layouts: dict[Layout, None] = field(default_factory=dict)
+    #: Whether tokens that the program sorts may stay on their ranks.
+    sorts_locally: bool = False
 
     def is_long(self, length: Size) -> bool:
         return guard_or_false(length >= MIN_TOKENS_PER_RANK * self.group.size)
@@ -105,6 +107,8 @@ class Factors(NamedTuple):
 
 def is_same_axis(a: Placement, b: Placement) -> bool:
     """Whether both shard one sequence, so that at most the layout differs."""
+    if isinstance(a, Sorted) or isinstance(b, Sorted):
+        return a == b
     return isinstance(a, Shard) and isinstance(b, Shard) and a.dim == b.dim and same(a.outer, b.outer)
 
 

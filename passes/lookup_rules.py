@@ -7,6 +7,7 @@ These rules come last, once the rest of the graph has said how it wants their re
 from __future__ import annotations
 
 import math
+import operator
 from typing import Any
 
 import torch
@@ -16,11 +17,20 @@ from cp_compile import ops
 from cp_compile.layout import Shard
 from cp_compile.passes.factors import SUM, Axes, Placement, Split
 from cp_compile.passes.lifter import index_dims
-from cp_compile.passes.nodes import arguments, aten, packet, same_shape, value
-from cp_compile.passes.shard_builder import ShardBuilder
+from cp_compile.passes.nodes import arguments, aten, packet, same, same_shape, value
+from cp_compile.passes.shard_builder import ShardBuilder, Sorted
 
 _READS = (aten.index, aten._unsafe_index)
 _WRITES = (aten.index_put, aten._unsafe_index_put)
+
+
+def _sort_order(index: Node) -> tuple[Node | None, int]:
+    """``(order, k)`` if `index` is ``order // k`` for the order of a sorted vector."""
+    copies = 1
+    if packet(index) is aten.floor_divide or (packet(index) is aten.div and index.kwargs.get("rounding_mode")):
+        index, copies = index.args
+    is_order = index.target is operator.getitem and index.args[1] == 1 and packet(index.args[0]) is aten.sort
+    return (index, copies) if is_order and value(index).ndim == 1 and isinstance(copies, int) else (None, 1)
 
 
 class Lookup:
@@ -43,6 +53,10 @@ class Lookup:
     def split(self, table: Placement, values: Placement, wanted: Placement) -> Split | None:
         """Given how the table and the values are anchored, and how the result is wanted."""
         table, values, wanted = (x if isinstance(x, Shard) else None for x in (table, values, wanted))
+        if self.axes.sorts_locally and (split := self._within_rank(table, values, wanted)):
+            return split
+        if any(isinstance(x, Sorted) for x in (table, values, wanted)):
+            return None
         if packet(self.node) in _READS:
             if not table or table.dim not in self.dims:
                 return None
@@ -60,6 +74,34 @@ class Lookup:
         if values and len(self.dims) == 1 and values.dim in self.span and same_shape(written, full):
             return self._push(table, values)
         return None if values else self._write_own(table)
+
+    def _within_rank(self, table: Shard | None, values: Shard | None, wanted: Shard | None) -> Split | None:
+        """``x[order // k]``, for the `order` of a sort, takes each token k times. So each rank can take its own."""
+        order, copies = _sort_order(self.named["indices"][self.dims[0]])
+        dim, is_read = self.dims[0], packet(self.node) in _READS
+        if len(self.dims) > 1 or order is None or not same(self.index_shape[0], self.table.shape[dim] * copies):
+            return None
+        if not is_read and isinstance(values, Sorted):
+            table = Shard(dim, values.layout, values.outer) if copies == 1 else table or wanted
+        if table is None or isinstance(table, Sorted) or table.dim != dim:
+            return None
+        rows = Sorted(dim, table.layout.scaled(copies), table.outer, order)
+        if (wanted or rows) != rows if is_read else values != rows:
+            return None
+
+        def emit(build: ShardBuilder, operands: list[Node]) -> Node:
+            indices = [None] * dim + [
+                build(aten.div.Tensor_mode, build.local_order(rows), copies, rounding_mode="floor")
+            ]
+            if is_read:
+                return build(aten.index.Tensor, operands[0], indices)
+            return build(aten.index_put.default, operands[0], indices, operands[2], self.named["accumulate"])
+
+        if is_read:
+            return Split([table, None], [rows], emit)
+        return (
+            Split([table, None, rows], [table], emit) if value(self.named["values"]).ndim == self.table.ndim else None
+        )
 
     def _spread(self, shape: Any, offset: int) -> Shard | None:
         long = [dim for dim, size in enumerate(shape) if self.axes.is_long(size)]

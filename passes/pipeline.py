@@ -67,7 +67,7 @@ class Pipeline:
         ]
 
     def _propagate(self, graph: Graph) -> None:
-        self.sharding = Sharding(graph, self.group)
+        self.sharding = Sharding.of(graph, self.group)
         self.edges = keep_outputs_sharded(graph, self.sharding, self.may_stay_sharded)
         self.fallbacks = self.sharding.fallbacks()
 

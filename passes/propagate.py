@@ -14,11 +14,12 @@ from cp_compile.collectives import Group
 from cp_compile.layout import Shard
 from cp_compile.passes import convolution_rules, cut_rules, reduction_rules  # noqa: F401  (they fill the table)
 from cp_compile.passes.attention_rule import AttentionSharding
-from cp_compile.passes.factors import SUM, Axes, Offer, Placement, Split, is_same_axis
+from cp_compile.passes.factors import SUM, Axes, Offer, Partial, Placement, Split, is_same_axis
 from cp_compile.passes.lookup_rules import Lookup
 from cp_compile.passes.masks import forward_of
 from cp_compile.passes.nodes import aten, nominal, packet, prims, source_line, tensor_operands, value, values
 from cp_compile.passes.rules import RESHAPES, rule_for
+from cp_compile.passes.shard_builder import Sorted
 from cp_compile.regions import options_at
 from cp_compile.torch_internals import hint
 
@@ -55,8 +56,8 @@ class Sharding:
     Any other one is cheap, so it can be had whole, or in another layout, by computing it again.
     """
 
-    def __init__(self, graph: Graph, group: Group) -> None:
-        self.axes = Axes(group)
+    def __init__(self, graph: Graph, axes: Axes) -> None:
+        self.axes = axes
         self.splits: dict[Node, Split] = {}
         self.anchored: set[Node] = set()
         self._attention: dict[Node, AttentionSharding | None] = {}
@@ -75,6 +76,24 @@ class Sharding:
                     self._spread_up(node)
         for node in calls:
             self._delay_sum(node)
+
+    @staticmethod
+    def of(graph: Graph, group: Group) -> Sharding:
+        """Sorted tokens stay on their ranks if all that reads them can do with that. Otherwise they travel."""
+        sharding = Sharding(graph, Axes(group, sorts_locally=True))
+        return Sharding(graph, Axes(group)) if sharding._needs_sorted_moved(graph) else sharding
+
+    def _needs_sorted_moved(self, graph: Graph) -> bool:
+        for node in graph.nodes:
+            operands, split = tensor_operands(node), self.splits.get(node)
+            if packet(node) in SIZE_QUERIES or packet(node) is aten._assert_tensor_metadata:
+                continue
+            for x, wanted in zip(operands, split.operands if split else [None] * len(operands)):
+                held = self.placement(x)
+                is_sorted = isinstance(held, Sorted) or isinstance(wanted, Sorted)
+                if is_sorted and held != wanted and (self.is_anchored(x) or isinstance(held, Partial)):
+                    return True
+        return False
 
     def placement(self, node: Node) -> Placement:
         producer, number = _producer(node)
@@ -128,9 +147,14 @@ class Sharding:
     def _ask(self, node: Node, offer: Offer) -> Split | None:
         rule = rule_for(node)
         try:
-            return rule(node, offer, self.axes) if rule else None
+            split = rule(node, offer, self.axes) if rule else None
         except GuardOnDataDependentSymNode:  # such as a slice that starts at a computed index
             return None
+        if split and isinstance(offer.shard, Sorted):  # only ops that are blind to position can take it
+            shards = (x for x in (*split.operands, *split.results) if isinstance(x, Shard))
+            if split.communicates or any(x != offer.shard.at(x.dim) for x in shards):
+                return None
+        return split
 
     def _adopt(self, node: Node, split: Split | None) -> None:
         if split:
@@ -162,7 +186,7 @@ class Sharding:
             length = value(node).shape[dim]
             if not self.axes.is_long(length):
                 return Split([None], [None], lambda build, xs: xs[0])
-            shard = held if isinstance(held, Shard) else Shard(dim, self.axes.zigzag(length))
+            shard = held if type(held) is Shard else Shard(dim, self.axes.zigzag(length))
             return Split([shard], [shard], lambda build, xs: build(aten.clone.default, xs[0]))
         if node.target is attention_ops.attention and node not in self._attention:
             self._attention[node] = AttentionSharding.choose(node, self.placement, self.axes)

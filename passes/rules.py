@@ -139,7 +139,10 @@ def _reshape(node: Node, offer: Offer, axes: Axes) -> Split | None:
         return None
     if layout is None:
         return None
-    source, result = (Shard(dim, layout, outer), shard)[:: 1 if offer.is_result else -1]
+    is_untouched = layout == shard.layout and same(outer, shard.outer)
+    source, result = (shard.at(dim) if is_untouched else Shard(dim, layout, outer), shard)[
+        :: 1 if offer.is_result else -1
+    ]
     shape = result.shape(new, axes.group.rank)
     return Split([source], [result], lambda build, xs: build.reshape(xs[0], shape))
 

@@ -204,3 +204,13 @@ def _family(family, config, form):
 )
 def test_transformers_models_build_no_square(pool, family, config, form):
     pool.run(2, _family, family, config, form)
+
+
+def _with_triton():
+    program = masked_attention(["causal", "left padding"], "finfo", alibi=True)
+    check(program, *qkv(45, heads=2, kv_heads=1), mask_data(45), kernel="triton", strategy="all_to_all")
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="the pool's ranks use the CPU, and so the interpreter")
+def test_a_lifted_score_function_in_triton(pool):
+    pool.run(2, _with_triton)

@@ -55,7 +55,17 @@ def overwritten(x, w):
     return x
 
 
+def routed(x, w, undo=False):
+    """Each token goes to two of four experts, in sorted order."""
+    tokens = x.flatten(0, 1)
+    experts, order = (tokens @ w[0]).topk(2).indices.flatten().sort()
+    rows = tokens[order // 2].sin() * w[1].T[experts]
+    rows = rows[order.argsort()] if undo else torch.empty_like(rows).index_copy(0, order, rows)
+    return rows.view(2, -1, 2, WIDTH).sum(2)
+
+
 OPS = {
+    "routed, and gathered back": lambda x, w: routed(x, w, undo=True),
     "causal depthwise convolution": lambda x, w: conv(x, w[:, :1], padding=3, groups=WIDTH)[:, : x.shape[1]],
     "padded, then convolved": lambda x, w: conv(F.pad(x, (0, 0, 3, 0)), w),
     "strided convolution": lambda x, w: conv(x, w[..., :3], stride=2, padding=1),
@@ -75,7 +85,9 @@ OPS = {
     "maximum and its index": lambda x, w: x * x.max(1, True).values + x.argmin(1, True) / 40,
     "merged tokens": lambda x, w: x.reshape(2, -1, 2 * WIDTH)[..., 3:9],
     "tokens first": lambda x, w: (x.transpose(0, 1).flatten(0, 1) @ w[..., 0]).unflatten(0, (-1, 2)).transpose(0, 1),
-} | {f.__name__: f for f in (joined_then_split, class_token, image, scattered_features, last_token, overwritten)}
+} | {
+    f.__name__: f for f in (routed, joined_then_split, class_token, image, scattered_features, last_token, overwritten)
+}
 
 
 def _between_attention(name, **options):
@@ -85,7 +97,7 @@ def _between_attention(name, **options):
     x, w = torch.randn(2, LENGTH, WIDTH).double(), torch.randn(WIDTH, WIDTH, 4).double() / 4
     graph = check(program, x.requires_grad_(), w.requires_grad_(), tolerance=1e-10, **options).graphs[-1]
     gathers = graph.find_nodes(op="call_function", target=cp_compile.ops.gather)
-    return sum(hint(node.meta["val"][0].numel()) >= LENGTH for node in gathers)
+    return sum(x.is_floating_point() and hint(x.numel()) >= LENGTH for x, _ in (node.meta["val"] for node in gathers))
 
 
 @pytest.mark.parametrize("name", OPS)

@@ -1,5 +1,8 @@
 """Every strategy with every kind of mask, and the choice among them."""
 
+import os
+from unittest import mock
+
 import numpy as np
 import pytest
 import torch
@@ -49,6 +52,15 @@ def test_any_head_count(pool, strategy, heads, kv_heads):
 
 def test_nodes_of_unequal_size(pool):
     pool.run(5, _run, "documents", strategy="hybrid", ranks_per_node=2)
+
+
+def _two_to_a_node():
+    with mock.patch.dict(os.environ, LOCAL_WORLD_SIZE="2"):
+        return _run("none", 67, strategy="hybrid").rounds
+
+
+def test_hybrid_from_the_local_world_size(pool):
+    assert pool.run(4, _two_to_a_node) == [2] * 4
 
 
 def _on_a_mesh():

@@ -13,7 +13,7 @@ from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
-from cp_compile import ShardedTensor, full
+from cp_compile import ShardedTensor, full, ops
 
 
 def gradients(model):
@@ -117,6 +117,7 @@ def _experts():
     ids = torch.where(torch.arange(32) // 8 % 3 == 0, 1, 2).expand(2, -1)  # each rank holds one kind of token
     record = check(model, kwargs={"input_ids": ids, "labels": ids, "use_cache": False})
     assert (2 * 32 * 2, 16) not in record.shapes()  # no rank holds every routed token
+    assert not [node for node in record.graphs[-1].nodes if node.target in (ops.pull, ops.push)]  # and none travels
 
 
 def test_experts_with_a_balance_loss(pool):
