@@ -27,7 +27,8 @@ def _moments(node: Node, offer: Offer, axes: Axes) -> Split | None:
     count, correction = (math.prod(value(node.args[0]).shape[dim] for dim in dims), arguments(node).get("correction"))
 
     def emit(build: ShardBuilder, operands: list[Node]) -> Node | list[Node]:
-        def share(x: Node, divisor: object) -> Node:
+        def share(x: Node, correction: float = 0) -> Node:
+            divisor = build(aten.sub.Tensor, build.full([], count, value(x)), correction)
             return build(aten.div.Tensor, build(aten.sum.dim_IntList, x, dims, True), divisor)
 
         def finished(x: Node) -> Node:
@@ -35,12 +36,10 @@ def _moments(node: Node, offer: Offer, axes: Axes) -> Split | None:
 
         x = build.cast(operands[0], torch.promote_types(result.dtype, torch.float32))
         if op is aten.mean:
-            return finished(share(x, count))
-        mean = build.all_reduce(share(x, count), "sum")
+            return finished(share(x))
+        mean = build.all_reduce(share(x), "sum")
         centred = build(aten.sub.Tensor, x, mean)
-        variance = finished(
-            share(build(aten.mul.Tensor, centred, centred), count - (1 if correction is None else correction))
-        )
+        variance = finished(share(build(aten.mul.Tensor, centred, centred), 1 if correction is None else correction))
         return variance if op is aten.var else [variance, finished(mean)]
 
     return Split([offer.shard], [SUM, None], emit, communicates=op is not aten.mean)
