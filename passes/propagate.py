@@ -17,7 +17,18 @@ from cp_compile.passes.attention_rule import AttentionSharding
 from cp_compile.passes.factors import SUM, Axes, Offer, Partial, Placement, Split, is_same_axis
 from cp_compile.passes.lookup_rules import Lookup
 from cp_compile.passes.masks import forward_of
-from cp_compile.passes.nodes import aten, nominal, packet, prims, source_line, tensor_operands, value, values
+from cp_compile.passes.nodes import (
+    aten,
+    downstream,
+    nominal,
+    packet,
+    prims,
+    source_line,
+    tangents,
+    tensor_operands,
+    value,
+    values,
+)
 from cp_compile.passes.rules import RESHAPES, rule_for
 from cp_compile.passes.shard_builder import Sorted
 from cp_compile.regions import options_at
@@ -64,7 +75,10 @@ class Sharding:
         self._calls = calls = [node for node in graph.nodes if node.op == "call_function"]
         self._wanted: dict[Node, Shard] = {}
         self._looked_up: set[Node] = set()
-        for may_look_up in (False, True):
+        # At first a backward product follows only its gradient operand, so that it lands on the forward's axis.
+        self._gradients = downstream(graph, tangents(graph))
+        for gradients_lead, may_look_up in ((True, False), (False, False), (False, True)):
+            self._gradients = self._gradients if gradients_lead else set()
             self._is_settled = False
             while not self._is_settled:
                 self._is_settled = True
@@ -199,6 +213,9 @@ class Sharding:
         Integer work that is not anchored, such as labels and positions, is cheaper whole than reduced.
         """
         best, least = None, None
+        gradients = self._gradients.intersection(operands) if packet(node) in _COSTLY else ()
+        if gradients and not any(isinstance(self.placement(x), Shard) for x in gradients):
+            return None
         for slot, operand in enumerate(operands):
             shard = self.placement(operand)
             if not isinstance(shard, Shard) or (best and best.operands[slot] == shard):

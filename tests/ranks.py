@@ -1,5 +1,6 @@
 """A pool of real processes that talk over loopback. Tests run functions on its first few ranks."""
 
+import gc
 import multiprocessing
 import os
 import tempfile
@@ -25,6 +26,8 @@ def group():
 def _serve(rank, size, address, pipe):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     torch.set_num_threads(1)
+    gc.freeze()  # tracing makes many objects, and the collector would keep revisiting them
+    gc.set_threshold(100_000)
     torch._inductor.config.compile_threads = 1
     timeout = timedelta(seconds=300)
     dist.init_process_group("gloo", f"file://{address}", timeout, size, rank)

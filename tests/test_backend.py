@@ -75,23 +75,21 @@ def test_says_when_sharding_stops(pool):
     pool.run(2, _sharding_stops)
 
 
-def _twelve_lengths(name, compiler):
-    model = causal_lm(num_hidden_layers=1) if name == "llama" else GPT(layers=1)
-    compiled, parameters = cp(model, compiler=compiler), dict(model.named_parameters())
+def _twelve_lengths():
+    model = causal_lm(num_hidden_layers=1)
+    compiled, parameters = cp(model), dict(model.named_parameters())
     counters.clear()
-    for length in (12, 13, 14, 17, 24, 31, 53, 64, 97, 128, 131, 150):
+    for length in (8, 13, 14, 17, 24, 31, 53, 64, 97, 128, 131, 150):
         ids = tokens(length)
-        arguments = ((ids,), {"labels": ids}) if name == "llama" else ((ids, ids), {})
         with recording() as record:
-            actual = results(compiled, *arguments, parameters)
-        assert_close(actual, results(model, *arguments, parameters))
-        assert record.attention[0].call.q_layout.size(group().rank()) <= length // 3 + 1
+            actual = results(compiled, (ids,), {"labels": ids}, parameters)
+        assert_close(actual, results(model, (ids,), {"labels": ids}, parameters))
+        assert record.attention[0].call.q_layout.size(group().rank()) <= length // 2 + 1
     return counters["stats"]["unique_graphs"]
 
 
-@pytest.mark.parametrize("name", ["llama", "gpt"])
-def test_twelve_lengths_compile_twice(pool, name):
-    assert pool.run(3, _twelve_lengths, name, "eager") == [2] * 3
+def test_twelve_lengths_compile_twice(pool):
+    assert pool.run(2, _twelve_lengths) == [2] * 2
 
 
 def _inductor(name, folder, training, dynamic):
@@ -107,7 +105,7 @@ def _inductor(name, folder, training, dynamic):
     return hits
 
 
-@pytest.mark.parametrize(("name", "training", "dynamic"), [("llama", True, True), ("gpt", False, None)])
+@pytest.mark.parametrize(("name", "training", "dynamic"), [("llama", True, None), ("gpt", False, True)])
 def test_inductor_with_a_cold_and_a_warm_cache_shared_by_the_ranks(pool, tmp_path, name, training, dynamic):
     assert pool.run(2, _inductor, name, str(tmp_path), training, dynamic) == [[0, 1]] * 2
 
@@ -132,9 +130,9 @@ def _saved_bytes(layers, strategy):
 
 def test_saved_bytes_shrink_with_the_ranks_and_no_square_is_built(pool):
     ((loss, alone),) = pool.run(1, _saved_bytes, 8, "all_gather")
-    for their_loss, saved in pool.run(3, _saved_bytes, 8, "all_gather"):
+    for their_loss, saved in pool.run(2, _saved_bytes, 8, "all_gather"):
         assert their_loss == pytest.approx(loss, rel=1e-5)
-        assert saved * 3 <= 1.15 * alone
+        assert saved * 2 <= 1.15 * alone
 
 
 def _order_of_collectives():

@@ -80,7 +80,7 @@ def _spelling(program, dynamic):
     "program", [plain, in_place, einsum_tokens_first, einsum_grouped, soft_capped, folded_heads, sinks, checkpointed]
 )
 def test_hand_written(pool, program, dynamic):
-    pool.run(3, _spelling, program, dynamic)
+    pool.run(2, _spelling, program, dynamic)
 
 
 def returns_weights(q, k, v):

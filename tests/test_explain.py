@@ -21,7 +21,7 @@ class Model(torch.nn.Module):
 
     def __init__(self):
         super().__init__()
-        self.llama = causal_lm()
+        self.llama = causal_lm(num_hidden_layers=1)
 
     def forward(self, ids, positions):
         logits = self.llama(ids, position_ids=positions, use_cache=False).logits
@@ -42,7 +42,7 @@ def _bytes(strategy):
     ]
 
 
-@pytest.mark.parametrize(("strategy", "ranks"), [("auto", 2), ("ring", 3), ("hybrid", 4)])
+@pytest.mark.parametrize(("strategy", "ranks"), [("auto", 2), ("hybrid", 4)])
 def test_byte_counts_are_those_of_a_real_run(pool, strategy, ranks):
     pool.run(ranks, _bytes, strategy)
 

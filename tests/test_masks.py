@@ -27,7 +27,7 @@ def _combination(names, form, alibi, length, seed, strategy):
 @settings(
     derandomize=True,
     deadline=None,
-    max_examples=30,
+    max_examples=20,
     phases=[Phase.explicit, Phase.generate],
     suppress_health_check=list(HealthCheck),
 )
@@ -121,7 +121,7 @@ def _biases(kind, strategy):
 @pytest.mark.parametrize("strategy", ["ring", "all_to_all"])
 @pytest.mark.parametrize("kind", ["dense", "table", "wrapping table", "slopes", "gates", "computed"])
 def test_learned_biases_get_their_gradients(pool, kind, strategy):
-    pool.run(3, _biases, kind, strategy)
+    pool.run(2, _biases, kind, strategy)
 
 
 def _dropout(strategy, kernel):

@@ -19,9 +19,9 @@ def _model(name, length, training, **options):
 
 
 @pytest.mark.parametrize("training", [True, False])
-@pytest.mark.parametrize("strategy", ["ring", "all_gather"])
 @pytest.mark.parametrize("ranks", [1, 2, 3, 4])
 @pytest.mark.parametrize("name", ["llama", "gpt"])
-def test_matches_at_a_prime_length(pool, name, ranks, strategy, training):
+def test_matches_at_a_prime_length(pool, name, ranks, training):
+    strategy = ("ring", "all_gather")[(ranks + training + len(name) // 2) % 2]  # every pair of settings meets
     for used in pool.run(ranks, _model, name, 53, training, strategy=strategy):
         assert ranks == 1 or used == [strategy]

@@ -151,7 +151,7 @@ def _chained(compiler):
     def loss(a, b):
         return (a * b).mean()
 
-    stages, compiled_loss = [cp(block, compiler=compiler) for block in blocks], cp(loss, compiler=compiler)
+    stages, compiled_loss = [cp(block) for block in blocks], cp(loss, compiler=compiler)
     parameters = dict(blocks.named_parameters())
     for length in (19, 20, 33):
         x = torch.randn(2, length, 8, requires_grad=True)

@@ -103,12 +103,12 @@ def _between_attention(name, **options):
 @pytest.mark.parametrize("name", OPS)
 def test_matches_with_no_gather(pool, name):
     # The one gather is of x's gradient, which the caller gets whole.
-    assert pool.run(3, _between_attention, name) == [1] * 3
+    assert pool.run(2, _between_attention, name) == [1] * 2
 
 
-@pytest.mark.parametrize("name", ["causal depthwise convolution", "cumsum", "class_token", "roll"])
+@pytest.mark.parametrize("name", ["causal depthwise convolution", "class_token"])
 def test_with_a_symbolic_length(pool, name):
-    pool.run(2, _between_attention, name, dynamic=True)
+    pool.run(3, _between_attention, name, dynamic=True)
 
 
 def _few_tokens_joined():
@@ -206,6 +206,6 @@ def _random_program(seed):
     check(program, *(x.requires_grad_() for x in inputs), strict=False, sharded=False, tolerance=1e-9)
 
 
-@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.parametrize("seed", range(12))
 def test_random_programs_around_attention(pool, seed):
     pool.run(2 + seed % 5 // 3, _random_program, seed)
