@@ -18,9 +18,9 @@ _groups = {}
 _PRELOADED = ["cp_compile.backend", "transformers.models.llama.modeling_llama", "torch._dynamo.trace_rules"]
 
 
-def group():
-    """The process group of the ranks that run the current function."""
-    return _groups["current"]
+def group(name="current"):
+    """The process group of the ranks that run the current function, or another made when the pool started."""
+    return _groups[name]
 
 
 def _serve(rank, size, address, pipe):
@@ -32,6 +32,9 @@ def _serve(rank, size, address, pipe):
     timeout = timedelta(seconds=300)
     dist.init_process_group("gloo", f"file://{address}", timeout, size, rank)
     _groups.update({n: dist.new_group(list(range(n)), timeout) for n in range(1, size + 1)})
+    # Every rank must make every group, or their names go out of step.
+    _groups["alone"], _groups["neighbours"] = (dist.new_subgroups(n, timeout=timeout)[0] for n in (1, 2))
+    _groups["across"] = dist.new_subgroups_by_enumeration([[0, 2], [1, 3]], timeout)[0]
     while task := pipe.recv():
         ranks, function, args, kwargs = task
         _groups["current"] = _groups[ranks]
@@ -59,7 +62,7 @@ class Pool:
             process.start()
             self.workers.append((process, ours))
 
-    def run(self, ranks, function, *args, timeout=400, **kwargs):
+    def run(self, ranks, function, *args, timeout=300, **kwargs):
         """Each rank's result. After a failure the others may be stuck, so the pool starts afresh."""
         if not self.workers:
             self._start()

@@ -4,7 +4,6 @@ import copy
 
 import pytest
 import torch
-import torch.distributed as dist
 import torch.nn.functional as F
 from models import GPT, tokens
 from oracle import assert_close, check, cp, recording
@@ -21,16 +20,10 @@ def gradients(model):
     return {name: x.full_tensor() if isinstance(x, DTensor) else x for name, x in grads.items()}
 
 
-def subgroup(size):
-    """This rank's block of `size` neighbours."""
-    first = group().rank() // size * size
-    return dist.new_group(list(range(first, first + size)), use_local_synchronization=True)
-
-
 def _data_parallel(wrapper, cp_size, per_block):
     model = GPT(width=256, heads=4, layers=2)  # large enough for DDP to split its graph
     reference = copy.deepcopy(model)
-    options = {"mesh": subgroup(cp_size), "compiler": "eager", "strict": True}
+    options = {"mesh": group({1: "alone", 2: "neighbours", 4: "current"}[cp_size]), "compiler": "eager", "strict": True}
     for block in model.blocks if per_block else ():
         block.compile(backend="cp", options=options)
     if wrapper == "fsdp":
@@ -73,10 +66,9 @@ def _tensor_parallel():
     expected = reference(x)
     expected.backward()
     plan = {"q": ColwiseParallel(), "k": ColwiseParallel(), "v": ColwiseParallel(), "out": RowwiseParallel()}
-    parallelize_module(model, DeviceMesh.from_group(subgroup(2), "cpu"), plan)
-    across = dist.new_group([group().rank() % 2, group().rank() % 2 + 2], use_local_synchronization=True)
+    parallelize_module(model, DeviceMesh.from_group(group("neighbours"), "cpu"), plan)
     with recording() as record:
-        loss = cp(model, mesh=across)(x)
+        loss = cp(model, mesh=group("across"))(x)
         loss.backward()
     torch.testing.assert_close(loss, expected)
     assert_close(gradients(model), gradients(reference))

@@ -97,7 +97,8 @@ def _between_attention(name, **options):
     x, w = torch.randn(2, LENGTH, WIDTH).double(), torch.randn(WIDTH, WIDTH, 4).double() / 4
     graph = check(program, x.requires_grad_(), w.requires_grad_(), tolerance=1e-10, **options).graphs[-1]
     gathers = graph.find_nodes(op="call_function", target=cp_compile.ops.gather)
-    return sum(x.is_floating_point() and hint(x.numel()) >= LENGTH for x, _ in (node.meta["val"] for node in gathers))
+    results = [node.meta["val"][0] for node in gathers]
+    return sum(x.is_floating_point() and max(map(hint, x.shape)) > WIDTH for x in results)
 
 
 @pytest.mark.parametrize("name", OPS)
