@@ -114,9 +114,9 @@ def strategies(lengths, device, dtype, repeats):
 
 if __name__ == "__main__":
     tables = {
-        "causal": (causal, [2048, 8192, 16384]),
+        "causal": (causal, [2048, 8192]),
         "masks": (masks, [8192, 16384]),
-        "strategies": (strategies, [1000, 5000]),
+        "strategies": (strategies, [1000, 2600]),
     }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("tables", nargs="*", default=list(tables), help=", ".join(tables))

@@ -12,8 +12,8 @@ import torch.distributed as dist
 from transformers import LlamaConfig, LlamaForCausalLM
 
 parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("--lengths", type=int, nargs="+", default=[4096, 8192])
-parser.add_argument("--repeats", type=int, default=5)
+parser.add_argument("--lengths", type=int, nargs="+", default=[8192])
+parser.add_argument("--repeats", type=int, default=3)
 args = parser.parse_args()
 device = harness.start()
 sizes = {"hidden_size": 512, "intermediate_size": 1376, "num_attention_heads": 8, "num_key_value_heads": 2}

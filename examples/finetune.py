@@ -1,6 +1,8 @@
 """Fine-tunes a pretrained model context-parallel beside a copy on one device, then generates with both.
 
 torchrun --standalone --nproc-per-node 2 examples/finetune.py
+
+On a small CPU, CP_COMPILE_COMPILER=eager saves most of the time that compiling takes.
 """
 
 import argparse
@@ -14,7 +16,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
 parser.add_argument("--steps", type=int, default=20)
-parser.add_argument("--length", type=int, default=256)
+parser.add_argument("--length", type=int, default=128)
 args = parser.parse_args()
 
 dist.init_process_group("gloo")
@@ -22,9 +24,7 @@ is_first = dist.get_rank() == 0
 tokenizer = AutoTokenizer.from_pretrained(args.model)
 model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32)
 reference = copy.deepcopy(model) if is_first else None
-for block in model.base_model.modules():
-    if type(block).__name__ in model._no_split_modules:  # one compile serves all blocks
-        block.compile(backend="cp", options={"outputs": "sharded"})
+model.forward = torch.compile(model.forward, backend="cp", options={"outputs": "sharded"})
 
 # Python's own manual, which every installation has.
 text = "\n".join(pydoc_data.topics.topics.values())[: 8 * args.steps * args.length]
