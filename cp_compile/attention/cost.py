@@ -107,7 +107,8 @@ def candidates(strategy: str, problem: Problem, widths: Widths, machine: Machine
     elif strategy != "auto":
         names = [strategy]
     else:
-        names = ["ring", "all_gather", "all_to_all", "queries"]
+        names = ["ring", "all_gather", "all_to_all"]
+        names += ["queries"] * bool(2 * problem.queries.borders[-1] <= problem.keys.borders[-1])
         names += ["hybrid"] * (1 < problem.ranks_per_node < problem.ranks)
     costs = []
     for name in names:
