@@ -101,10 +101,17 @@ class Job:
         )
 
     def fingerprint(self) -> int:
-        """The same on all ranks that run the same program."""
+        """The same on all ranks that run the same program.
+
+        It leaves out sizes that are nodes: Dynamo's symbols for local sizes, and their names, can differ by rank.
+        """
+        nodes = [x for x in all_nodes(self.module) if not isinstance(value(x), torch.SymInt | torch.SymBool)]
+        names = {x: internals.source_name(x) for x in nodes if x.op == "placeholder" and x.graph is self.module.graph}
+        names |= {x: str(number) for number, x in enumerate([x for x in nodes if x not in names])}
         calls = [
-            (node.op, name_of(node), node.args[:4] if node.target is ops.from_local else node.args, node.kwargs)
-            for node in all_nodes(self.module)
+            (name_of(x), torch.fx.map_arg((x.args[: 4 if x.target is ops.from_local else None], x.kwargs), names.get))
+            for x in nodes
+            if x.op != "placeholder"
         ]
         text = re.sub(r"index=\d+|cuda:\d+|0x[0-9a-f]+", "", repr(calls))
         return fingerprint((text, self.settings.outputs, self.settings.compiler, compiler.source_hash()))
