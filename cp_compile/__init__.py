@@ -1,7 +1,9 @@
 """Context parallelism as a ``torch.compile`` backend: ``torch.compile(model, backend="cp")``."""
 
+from cp_compile.averaging import reduce_once
 from cp_compile.decorator import context_parallel
-from cp_compile.errors import FallbackError, RankMismatchError, ShardingWarning
+from cp_compile.errors import FallbackError, RankFailureError, RankMismatchError, ShardingWarning
+from cp_compile.mesh import join_meshes, sampler
 from cp_compile.options import config
 from cp_compile.passes.custom_rules import register_rule
 from cp_compile.report import Explanation
@@ -11,6 +13,7 @@ from cp_compile.survey import explain
 __all__ = [
     "Explanation",
     "FallbackError",
+    "RankFailureError",
     "RankMismatchError",
     "ShardedTensor",
     "ShardingWarning",
@@ -18,6 +21,9 @@ __all__ = [
     "context_parallel",
     "explain",
     "full",
+    "join_meshes",
+    "reduce_once",
     "register_rule",
+    "sampler",
     "shard",
 ]

@@ -5,7 +5,6 @@ from __future__ import annotations
 import collections
 import hashlib
 from collections.abc import Mapping
-from datetime import timedelta
 from typing import Any
 
 import torch
@@ -16,10 +15,12 @@ from cp_compile import collectives
 from cp_compile.checksum import checksum, checksums
 from cp_compile.collectives import Group
 from cp_compile.errors import RankMismatchError
+from cp_compile.torch_internals import real_tensors
+from cp_compile.watch import polling
 
 _SAME_BATCH = (
-    "Every rank of a context-parallel group must pass the same, whole batch. Do not shard it, and use no "
-    "DistributedSampler within the group; to add data parallelism, pass the group's own ranks as the option 'mesh'."
+    "Every rank of a context-parallel group must pass the same, whole batch. Do not shard it, and replace a "
+    "DistributedSampler by cp_compile.sampler. To add data parallelism, pass the group's ranks as the option 'mesh'."
 )
 _FIXES = {
     "step": "Every rank must make the same compiled calls, backward passes and gathers, in the same order.",
@@ -30,7 +31,6 @@ _FIXES = {
 }
 #: Checks passed so far, by group. They number the calls alike on all ranks.
 _passed: collections.Counter[str] = collections.Counter()
-_gathers: dict[str, str] = {}
 
 #: What is compared, by ``(kind, name)``. The kind is a key of `_FIXES`.
 Facts = Mapping[tuple[str, str], Any]
@@ -64,11 +64,12 @@ class Agreement:
         _passed[group.name] += 1
         self.number = _passed[group.name]
         words = [fingerprint([hint, *map(_outline, facts.values())]), self._random]
-        header = torch.tensor(words, device="cpu").to(device, non_blocking=device.type != "cpu")
-        tensors = [x for x in facts.values() if isinstance(x, Tensor)]
-        data = checksum(checksums(tensors, device)) if tensors else header.new_zeros(())
-        headers = torch.stack(collectives.all_gather(group, torch.cat([header, data[None]]))())
-        self._headers = headers.to("cpu", non_blocking=True)
+        with real_tensors():  # a selective checkpoint would count these ops, which differ from call to call
+            header = torch.tensor(words, device="cpu").to(device, non_blocking=device.type != "cpu")
+            tensors = [x for x in facts.values() if isinstance(x, Tensor)]
+            data = checksum(checksums(tensors, device)) if tensors else header.new_zeros(())
+            headers = torch.stack(collectives.all_gather(group, torch.cat([header, data[None]]))())
+            self._headers = headers.to("cpu", non_blocking=True)
         self._arrived = None if device.type == "cpu" else torch.accelerator.current_stream(device).record_event()
         group.require(self._verify)
         if self._arrived is None:
@@ -76,8 +77,8 @@ class Agreement:
 
     def _verify(self) -> None:
         if self._arrived:
-            self._arrived.synchronize()
-        outlines, _, data = self._headers.T.tolist()
+            self.group.watch.wait(polling(self._arrived.query))
+        outlines, _, data = zip(*self._headers.tolist())
         facts, self._facts = self._facts, {}
         if len(set(outlines)) == len(set(data)) == 1:
             return
@@ -90,7 +91,7 @@ class Agreement:
     def finish(self) -> None:
         """Call after the work. Generators need only agree if it drew from them."""
         self.group.settle()
-        states = self._headers[:, 1].tolist()
+        _, states, _ = zip(*self._headers.tolist())
         if len(set(states)) > 1 and random_state(self.device) != self._random:
             other = next(rank for rank, state in enumerate(states) if state != states[0])
             raise RankMismatchError(
@@ -110,28 +111,3 @@ def _first_difference(everyone: list[dict[tuple[str, str], Any]]) -> str | None:
             if values != other_values:
                 return f"{subject} has different values on rank 0 and rank {rank}. {_FIXES[kind]}"
     return None
-
-
-def meet_for_gather(group: Group, identity: str, timeout: float) -> None:
-    """Wait until every rank is about to gather this very tensor.
-
-    It goes through the store, so a rank that is alone here disturbs no collective of the others.
-    """
-    store, previous = group.process_group.get_group_store(), _gathers.get(group.name)
-    count = int(previous.split("/")[1]) + 1 if previous else 0
-    key = f"cp_compile/{count}/{identity}"
-    try:
-        if store.add(key, 1) == group.size:
-            store.set(f"{key}/all", "")
-        store.wait([f"{key}/all"], timedelta(seconds=timeout))
-    except RuntimeError:  # stores differ in what they raise at a timeout
-        if store.add(key, -1) < group.size - 1 and not store.check([f"{key}/all"]):
-            raise RankMismatchError(
-                f"cp_compile: rank {group.rank} used a sharded output as a whole tensor, and after {timeout:g} s not "
-                "all ranks had done the same. Call cp_compile.full(output) on every rank first, or set "
-                "outputs='full'. If the other ranks are only slow, raise gather_timeout."
-            ) from None
-    if previous and group.rank == 0:  # everyone is past it
-        for stale in (previous, f"{previous}/all"):
-            store.delete_key(stale)
-    _gathers[group.name] = key

@@ -8,7 +8,7 @@ from typing import Any
 import torch.distributed as dist
 from torch.fx import Graph, GraphModule
 
-from cp_compile import compiler
+from cp_compile import averaging, compiler, roll_call
 from cp_compile import torch_internals as internals
 from cp_compile.collectives import Group
 from cp_compile.errors import FallbackError, warn_once
@@ -35,6 +35,9 @@ _HEAVY = (
     "scaled_dot_product_attention",
 )
 
+# torch.compile has just looked us up. From here on, a rank that Dynamo keeps busy can say so.
+roll_call.attend()
+
 
 def backend(
     module: GraphModule,
@@ -47,11 +50,17 @@ def backend(
     ours, theirs = _split_options(mode, options or {})
     settings = settings_for(module, ours)
     group, ranks_per_node = find_group(settings.mesh, device_of(module.graph))
-    assumed = resolve(ours), dist.group.WORLD
-    internals.recompile_unless(lambda: (resolve(ours), dist.group.WORLD) == assumed, "cp_compile's settings changed")
+    roll_call.attend()
+
+    def circumstances() -> tuple[Any, ...]:
+        return resolve(ours), dist.group.WORLD, averaging.teams()
+
+    assumed = circumstances()
+    internals.recompile_unless(lambda: circumstances() == assumed, "cp_compile's settings changed")
 
     job = Job(module, list(inputs), settings, group, ranks_per_node)
-    program, first_look = job.fingerprint(), job.pipeline()
+    formulas = job.return_formulas()
+    program, first_look = job.fingerprint() if job.is_parallel else 0, job.pipeline()
     if job.is_parallel:
         # A first trace finds the sharded outputs. It also reports fallbacks when the caches are warm.
         with boundaries.probed_outputs(module):
@@ -66,14 +75,16 @@ def backend(
         compiled = compiler.without_inductor(module, job.inputs, partition)
     else:
         compiled = compiler.with_inductor(
-            module, job.inputs, partition, repr((group, settings.strict, EQUATIONS)), theirs
+            module, job.inputs, partition, repr((group, settings.strict, job.averaged, EQUATIONS)), theirs
         )
     if group.size > 1:
         _warn_if_sharding_stops(job)
-    if not job.is_parallel and not any(x.is_sharded for x in job.signature):
+    if not (job.is_parallel or formulas or any(x.is_lazy for x in job.signature)):
         return compiled
     group = group if job.is_parallel else Group()
-    return CompiledGraph(compiled, job.signature, first_look.edges, group, job.device, program, settings.gather_timeout)
+    return CompiledGraph(
+        compiled, job.signature, job.averaged, first_look.edges, formulas, group, job.device, program, settings
+    )
 
 
 def _split_options(mode: str | None, options: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -13,6 +13,7 @@ from torch import Tensor
 
 from cp_compile.layout import Layout, Shard
 from cp_compile.torch_internals import resolve_process_group
+from cp_compile.watch import Watch, watch_of
 
 _COMBINE: dict[str, Callable[..., Tensor]] = {"max": torch.amax, "min": torch.amin, "prod": torch.prod}
 #: Checks that must pass before a group's next collective, by group name. See `Group.settle`.
@@ -48,6 +49,20 @@ class Group:
         self.settle()
         return resolve_process_group(self.name)
 
+    @functools.cached_property
+    def ranks(self) -> frozenset[int]:
+        """Its members' numbers in the world."""
+        return frozenset(dist.get_process_group_ranks(resolve_process_group(self.name)))
+
+    @property
+    def watch(self) -> Watch:
+        return watch_of(resolve_process_group(self.name))
+
+    def start(self, collective: Callable[..., object], x: Tensor, *args: object) -> Callable[[], None]:
+        """Start a collective of ``torch.distributed``. The function returned waits for it."""
+        group = self.process_group
+        return self.watch.start(lambda: collective(x, *args, group, async_op=True), x.is_cpu)
+
 
 def exchange(group: Group, parts: Sequence[Tensor], shapes: Sequence[Sequence[int]]) -> Callable[[], Tensor]:
     """Start sending ``parts[r]`` to each rank r and receiving a tensor of ``shapes[r]`` from it.
@@ -60,17 +75,16 @@ def exchange(group: Group, parts: Sequence[Tensor], shapes: Sequence[Sequence[in
         slot.view(part.shape).copy_(part)
     # Bytes, because neither backend takes every dtype.
     width = outgoing.element_size()
-    work: Any = dist.all_to_all_single(
+    finish = group.start(
+        dist.all_to_all_single,
         incoming.view(torch.uint8),
         outgoing.view(torch.uint8),
         [count * width for count in expected],
         [count * width for count in sent],
-        group.process_group,
-        async_op=True,
     )
 
     def wait() -> Tensor:
-        work.wait()
+        finish()
         return incoming
 
     return wait
@@ -141,16 +155,24 @@ def reduced_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.promote_types(dtype, torch.float32 if dtype.is_floating_point else torch.int64)
 
 
+def pack(tensors: Sequence[Tensor]) -> Tensor:
+    """Tensors of one dtype, end to end, in the dtype in which they are reduced."""
+    flat = tensors[0].new_empty(sum(x.numel() for x in tensors), dtype=reduced_dtype(tensors[0].dtype))
+    for slot, x in zip(unpack(flat, [x.shape for x in tensors]), tensors):
+        slot.copy_(x)
+    return flat
+
+
+def start_sum(group: Group, flat: Tensor) -> Callable[[], None]:
+    """Start summing `flat` in place."""
+    return group.start(dist.all_reduce, flat, dist.ReduceOp.SUM)
+
+
 def all_reduce(group: Group, tensors: Sequence[Tensor], op: str) -> list[Tensor]:
     """Reduce tensors of one dtype in one message."""
-    dtype = tensors[0].dtype
-    shapes = [x.shape for x in tensors]
-    flat = tensors[0].new_empty(sum(x.numel() for x in tensors), dtype=reduced_dtype(dtype))
-    slots = unpack(flat, shapes)
-    for slot, x in zip(slots, tensors):
-        slot.copy_(x)
+    flat = pack(tensors)
     if op == "sum":
-        dist.all_reduce(flat, dist.ReduceOp.SUM, group.process_group)
+        start_sum(group, flat)()
     else:  # the backends' own maximum drops NaNs
-        flat.copy_(_COMBINE[op](torch.stack(all_gather(group, flat)()), 0))
-    return [slot.to(dtype, copy=True) for slot in slots]
+        flat = _COMBINE[op](torch.stack(all_gather(group, flat)()), 0)
+    return [slot.to(tensors[0].dtype, copy=True) for slot in unpack(flat, [x.shape for x in tensors])]

@@ -214,6 +214,11 @@ def loads(*roots: Expr) -> list[Expr]:
     return [node for node in walk(*roots) if node.op == "load"]
 
 
+def is_square(*nodes: Expr) -> bool:
+    """Whether they vary with both the query and the key."""
+    return {"q", "kv"} <= frozenset().union(*(node.variables for node in nodes))
+
+
 def derivative(root: Expr, leaf: Expr) -> Expr:
     """The slope of `root` along `leaf`, which is the score or a load."""
     slopes: dict[Expr, Expr] = {}

@@ -10,23 +10,24 @@ from typing import Any
 import torch
 from torch.fx import Graph, GraphModule, Node
 
-from cp_compile import compiler, ops, options, regions
+from cp_compile import averaging, compiler, ops, options, regions
 from cp_compile import torch_internals as internals
 from cp_compile.agreement import fingerprint
 from cp_compile.attention.spec import Machine
 from cp_compile.collectives import Group
+from cp_compile.lazy_mask import LazyMask
 from cp_compile.options import Settings
-from cp_compile.passes import boundaries
+from cp_compile.passes import boundaries, crossing_masks
 from cp_compile.passes.capture import Preferences, capture
 from cp_compile.passes.capture.scores import name_of
 from cp_compile.passes.factors import Axes
-from cp_compile.passes.nodes import is_tensor, value
+from cp_compile.passes.nodes import fake_like, is_tensor, value
 from cp_compile.passes.pipeline import Pipeline, show
 from cp_compile.runtime import Input
 from cp_compile.sharded import ShardedTensor
 
 #: Settings that a graph has one of, even if a decorator within it sets them.
-_PER_GRAPH = ("mesh", "outputs", "compiler", "gather_timeout")
+_PER_GRAPH = ("mesh", "outputs", "compiler", "timeout", "gather_timeout")
 
 
 def all_nodes(module: GraphModule) -> list[Node]:
@@ -56,6 +57,7 @@ class Job:
     ) -> None:
         self.module, self.inputs, self.settings, self.group = module, inputs, settings, group
         self.device, self._ranks_per_node = device_of(module.graph), ranks_per_node
+        internals.detach_graph(module)
         # Capture runs fake ops with gradients, which an enclosing checkpoint must not count.
         with internals.without_saved_tensor_hooks():
             has_attention = capture(module, Preferences(group.size, self._preferences))
@@ -64,6 +66,12 @@ class Job:
         self.signature = [self._accept(number, node, node in escaping) for number, node in enumerate(placeholders)]
         takes_shards = any(x.stays_sharded for x in self.signature)
         self.is_parallel = group.size > 1 and (has_attention or takes_shards)
+        defers = self.is_parallel and averaging.is_offered(group)
+        self.averaged = [
+            number
+            for number, node in enumerate(placeholders)
+            if defers and internals.is_parameter(node) and value(node).requires_grad and node not in escaping
+        ]
         show("capture", module.graph)
 
         self._trains = [is_tensor(x) and value(x).requires_grad for x in boundaries.outputs_of(module.graph)]
@@ -78,26 +86,52 @@ class Job:
     def _accept(self, number: int, node: Node, escapes: bool) -> Input:
         """AOTAutograd never sees a `ShardedTensor`: it gets the shard, or the whole tensor."""
         given, fake, name = self.inputs[number], value(node), internals.source_name(node)
+        if isinstance(given, LazyMask):
+            return self._accept_mask(number, node, escapes)
         if not isinstance(given, ShardedTensor):
             return Input(name, internals.is_module_state(node))
         edge, group, is_whole = given.__tensor_flatten__()[1]
         stays = not (is_whole or escapes) and group == self.group and group.size > 1
         stays = stays and Axes(group).is_long(edge.length(fake))
         length = None
-        with internals.detect_fake_mode(self.inputs):
-            example = torch.empty_strided(fake.shape, fake.stride(), dtype=fake.dtype, device=fake.device)
+        with internals.detect_fake_mode(self.inputs) as mode:
+            example = fake_like(fake, mode)
             if stays:
                 example = ops.to_local(example, *edge, edge.length(fake), group.size, group.rank)
                 length = boundaries.take_shard(self.module.graph, node, edge, group)
             # A leaf could not be written to.
             self.inputs[number] = example.requires_grad_(fake.requires_grad).clone()
         self.inputs += [] if length is None else [length]
-        return Input(name, is_sharded=True, stays_sharded=stays, passes_length=length is not None)
+        return Input(name, is_lazy=True, stays_sharded=stays, passes_length=length is not None)
+
+    def _accept_mask(self, number: int, node: Node, escapes: bool) -> Input:
+        fake = value(node)
+        recipe = (fake if isinstance(fake, LazyMask) else self.inputs[number])._contents
+        stays = not (recipe.is_whole or escapes)
+        mode = internals.detect_fake_mode(self.inputs)
+        with mode:
+            self.inputs[number] = torch.empty(() if stays else fake.shape, dtype=fake.dtype, device=fake.device)
+            self.inputs[number] = self.inputs[number].expand(fake.shape) if stays else self.inputs[number]
+        if stays:
+            crossing_masks.take_formula(self.module.graph, node, recipe.formula, recipe.operands)
+            self.inputs += [fake_like(x, mode) for x in recipe.operands]
+        return Input(internals.source_name(node), is_lazy=True, stays_formula=stays)
+
+    def return_formulas(self) -> dict[int, crossing_masks.Formula]:
+        """Masks leave as formulas wherever another graph may follow."""
+        is_last = internals.ends_in_return(self.module) and not torch.is_grad_enabled()
+        if self.settings.outputs == "full" or (self.settings.outputs == "auto" and is_last):
+            return {}
+        return crossing_masks.return_formulas(self.module.graph)
 
     def pipeline(self) -> Pipeline:
         """Cheap values that need no gradient, such as rotary tables, leave the graph whole."""
         return Pipeline(
-            self.group, lambda output, anchored: not self._gathers_outputs and (anchored or self._trains[output])
+            self.group,
+            lambda output, anchored: (
+                not self._gathers_outputs and output < len(self._trains) and (anchored or self._trains[output])
+            ),
+            self.averaged,
         )
 
     def fingerprint(self) -> int:
@@ -114,4 +148,6 @@ class Job:
             if x.op != "placeholder"
         ]
         text = re.sub(r"index=\d+|cuda:\d+|0x[0-9a-f]+", "", repr(calls))
-        return fingerprint((text, self.settings.outputs, self.settings.compiler, compiler.source_hash()))
+        return fingerprint(
+            (text, bool(self.averaged), self.settings.outputs, self.settings.compiler, compiler.source_hash())
+        )

@@ -43,6 +43,21 @@ def _all_reduce(tensors: list[Tensor], op: str, group: str, token: Tensor | None
     return [*collectives.all_reduce(Group.named(group), tensors, op), new_token()]
 
 
+#: The waits of the sums in flight, by the address of their buffers.
+_sums: dict[int, Callable[[], None]] = {}
+
+
+def _start_sum(tensors: list[Tensor], group: str, token: Tensor | None) -> list[Tensor]:
+    flat = collectives.pack(tensors)
+    _sums[flat.data_ptr()] = collectives.start_sum(Group.named(group), flat)
+    return [flat, new_token()]
+
+
+def _finish_sum(flat: Tensor, counts: list[int], dtype: torch.dtype, group: str, token: Any) -> list[Tensor]:
+    _sums.pop(flat.data_ptr())()
+    return [*(part.to(dtype, copy=True) for part in flat.split(counts)), new_token()]
+
+
 def _shuffle(group: str, source: list[int], target: list[int], index: Tensor, is_padded: bool) -> shuffle.Shuffle:
     return shuffle.Shuffle(Group.named(group), Shard.decode(source), Shard.decode(target), index, is_padded)
 
@@ -65,6 +80,17 @@ all_reduce = define(
     "all_reduce(Tensor[] tensors, str op, str group, Tensor? token) -> Tensor[]",
     _all_reduce,
     lambda tensors, *_: [*(x.new_empty(x.shape) for x in tensors), new_token()],
+)
+#: The two halves of a sum over the ranks. Nothing else may read the buffer that passes between them.
+start_sum = define(
+    "start_sum(Tensor[] tensors, str group, Tensor? token) -> Tensor[]",
+    _start_sum,
+    lambda tensors, *_: [collectives.pack(tensors), new_token()],
+)
+finish_sum = define(
+    "finish_sum(Tensor flat, SymInt[] counts, ScalarType dtype, str group, Tensor? token) -> Tensor[]",
+    _finish_sum,
+    lambda flat, counts, dtype, *_: [*(flat.new_empty(count, dtype=dtype) for count in counts), new_token()],
 )
 pull = define(
     "pull(Tensor x, Tensor index, SymInt[] source, SymInt[] target, bool is_padded, int rank, str group,"
@@ -92,7 +118,7 @@ scan = define(
     lambda x, shard, name, group, token: [shuffle.scan(Group.named(group), x, Shard.decode(shard), name), new_token()],
     _fake_like_first,
 )
-COLLECTIVES = (gather, reshard, all_reduce, pull, push, scan)
+COLLECTIVES = (gather, reshard, all_reduce, start_sum, finish_sum, pull, push, scan)
 
 halo_index = define(
     "halo_index(SymInt[] layout, int stride, int margin, SymInt padding) -> Tensor",

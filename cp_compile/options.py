@@ -48,14 +48,12 @@ def _positive(kind: type) -> Parser:
 
 
 def _mesh(value: Any) -> dist.ProcessGroup | DeviceMesh:
-    if isinstance(value, DeviceMesh) and value.ndim == 2:
+    if isinstance(value, DeviceMesh) and value.ndim > 1:
         return value
     if isinstance(value, DeviceMesh) and value.ndim == 1:
         return value.get_group()
     if not isinstance(value, dist.ProcessGroup):
-        raise ValueError(
-            'a process group that this rank is in, a 1-D DeviceMesh such as mesh["cp"], or a 2-D one of nodes by ranks'
-        )
+        raise ValueError('a process group that this rank is in, or a DeviceMesh such as mesh["cp"]')
     return value
 
 
@@ -78,6 +76,7 @@ class Settings:
     outputs: str = _setting("auto", _one_of("auto", "full", "sharded"))
     strict: bool = _setting(False, _flag)
     compiler: str = _setting("inductor", _one_of("inductor", "eager"))
+    timeout: float | None = _setting(None, _positive(float))
     gather_timeout: float = _setting(60.0, _positive(float))
     ranks_per_node: int | None = _setting(None, _positive(int))
     flops: float | None = _setting(None, _positive(float))

@@ -10,19 +10,22 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from cp_compile import sharded
+from cp_compile import averaging, lazy, lazy_mask, sharded
 from cp_compile import torch_internals as internals
 from cp_compile.agreement import Agreement
 from cp_compile.collectives import Group
+from cp_compile.options import Settings
 from cp_compile.passes.boundaries import Edge
+from cp_compile.passes.crossing_masks import Formula
 
 
 class Input(NamedTuple):
     name: str
     is_state: bool = False  # a parameter or a buffer
-    is_sharded: bool = False
+    is_lazy: bool = False
     stays_sharded: bool = False
     passes_length: bool = False
+    stays_formula: bool = False
 
 
 @dataclass(eq=False)
@@ -31,31 +34,45 @@ class CompiledGraph:
 
     compiled: Callable[..., Any]
     signature: Sequence[Input]
+    #: The inputs of whose gradients the graph gives each rank P times its share.
+    averaged: Sequence[int]
     edges: Mapping[int, Edge]
+    formulas: Mapping[int, Formula]
     group: Group
     device: torch.device
     program: int
-    gather_timeout: float
+    settings: Settings
     #: For each parameter: the calls it has been in, and its version at the last.
     _history: WeakIdKeyDictionary = field(default_factory=WeakIdKeyDictionary)
 
     @torch.compiler.disable
     def __call__(self, *args: Any) -> Sequence[Any]:
-        plain = [_unwrapped(x, formal) if formal.is_sharded else x for x, formal in zip(args, self.signature)]
-        plain += [x._contents.edge.length(x) for x, formal in zip(args, self.signature) if formal.passes_length]
-        if self.group.size == 1:
-            return self.compiled(*plain)
+        plain = [_unwrapped(x, formal) if formal.is_lazy else x for x, formal in zip(args, self.signature)]
+        plain += [extra for x, formal in zip(args, self.signature) if formal.is_lazy for extra in _extras(x, formal)]
         # DDP's graph splitting makes a first call on fake tensors, to learn the inputs of the next piece.
-        agreement = None if internals.is_faking() else self._agree(args)
-        outputs = list(self.compiled(*plain))
-        if agreement:
-            agreement.finish()
-            self._check_upstream(outputs)
+        is_alone = self.group.size == 1 or internals.is_faking()
+        outputs, call = (list(self.compiled(*plain)), 0) if is_alone else self._run(args, plain)
         count = len(outputs) - len(self.edges)
         for (number, edge), length in zip(self.edges.items(), outputs[count:]):
-            place = edge, length.shape[0], self.group, f"{agreement and agreement.number}.{number}"
-            outputs[number] = sharded.from_local(outputs[number], *place, self.gather_timeout)
+            place = edge, length.shape[0], self.group, f"{call}.{number}"
+            outputs[number] = sharded.from_local(outputs[number], *place, self.settings.gather_timeout)
+        for number, (text, operands) in self.formulas.items():
+            outputs[number] = lazy_mask.from_outputs(outputs[number], text, [outputs[i] for i in operands])
+            count -= len(operands)
         return outputs[:count]
+
+    def _run(self, args: Sequence[Any], plain: list[Any]) -> tuple[list[Any], int]:
+        """The outputs, and the call's number."""
+        watch = self.group.watch
+        watch.timeout = self.settings.timeout
+        agreement = self._agree(args)
+        for number in self.averaged if torch.is_grad_enabled() else ():
+            plain[number] = averaging.averaged(plain[number], self.group)
+        with watch.forward_pass():
+            outputs = list(self.compiled(*plain))
+        agreement.finish()
+        self._watch_backward(outputs, agreement.number)
+        return outputs, agreement.number
 
     def _agree(self, args: Sequence[Any]) -> Agreement:
         """Inputs are compared at every call. Parameters are at their calls 1, 2, 4, 8 and so on, and
@@ -69,35 +86,53 @@ class CompiledGraph:
                 self._history[x] = calls + 1, internals.version(x)
                 writes += internals.version(x) - version
                 (unchanged if calls & (calls + 1) else facts)["parameter", formal.name] = _comparable(x)
+            elif formal.stays_formula:
+                facts |= {("input", f"{formal.name}, part {i},"): part for i, part in enumerate(_extras(x, formal))}
             else:
                 facts["input", formal.name] = _comparable(x)
         return Agreement(self.group, self.device, facts, unchanged, hint=writes)
 
-    def _check_upstream(self, outputs: Sequence[Any]) -> None:
-        """Have the graph's backward compare the gradients of the outputs that are whole."""
+    def _watch_backward(self, outputs: Sequence[Any], call: int) -> None:
+        """Have the graph's backward compare the gradients of the outputs that are whole, and say when it is done."""
         nodes = {number: x.grad_fn for number, x in enumerate(outputs) if isinstance(x, Tensor) and x.grad_fn}
         node = next((node for node in nodes.values() if node.name() == "CompiledFunctionBackward"), None)
         shards, group = {outputs[number].output_nr for number in self.edges if number in nodes}, self.group
 
         def check(grads: Sequence[Tensor | None]) -> None:
             whole = [_comparable(x) for number, x in enumerate(grads) if x is not None and number not in shards]
-            if whole:
-                sharded.check_gradients(group, whole)
+            sharded.check_gradients(group, self.device, str(call), whole)
+            group.watch.backward_task = internals.backward_task()
+
+        def done(*_: Any) -> None:
+            group.settle()
+            group.watch.backward_task = None
 
         if node:
             node.register_prehook(check)
+            node.register_hook(done)
 
 
-def _unwrapped(x: sharded.ShardedTensor, formal: Input) -> Tensor:
-    return x.local if formal.stays_sharded else sharded.as_whole(x)
+def _unwrapped(x: Any, formal: Input) -> Tensor:
+    if formal.stays_formula:  # only its shape is read
+        return x._stored.new_empty(()).expand(x.shape)
+    return x.local if formal.stays_sharded else lazy.as_whole(x)
+
+
+def _extras(x: Any, formal: Input) -> Sequence[Any]:
+    """The further inputs that the graph was given for `x`."""
+    if formal.stays_formula:
+        return x._contents.operands
+    return [x._contents.edge.length(x)] if formal.passes_length else []
 
 
 def _comparable(x: Any) -> Any:
     """What all ranks of the group must have in common."""
     if isinstance(x, sharded.ShardedTensor):
         return tuple(x.shape), x.dtype
+    if isinstance(x, lazy.LazyTensor):
+        return x._whole()
     if isinstance(x, Tensor) and internals.is_foreign_subclass(x):
-        return _comparable(getattr(x, x.__tensor_flatten__()[0][0]))  # type: ignore[attr-defined]
+        return _comparable(internals.local_part(x))
     if isinstance(x, Tensor):
         return x if x.layout == torch.strided else tuple(x.shape)
     return x if isinstance(x, int | float) else None

@@ -144,9 +144,9 @@ class _Survey:
             is_exact = all(operands[i] is not None for i in needed)
             explanation.attention.append(AttentionReport.of(source_line(node), plan, sent, is_exact, ranks))
         for node in graph.nodes:
-            if node.target is ops.all_reduce and node.args[1] == "sum":
+            if node.target is ops.start_sum or (node.target is ops.all_reduce and node.args[1] == "sum"):
                 explanation.reduced_bytes += _reduced_bytes(node)
-            elif node.target in ops.COLLECTIVES:
+            elif node.target in ops.COLLECTIVES and node.target is not ops.finish_sum:
                 explanation.other_bytes += _moved_bytes(node, self.group, evaluate)
 
 

@@ -1,7 +1,10 @@
 """Every private torch name that the package uses, and every difference between torch versions."""
 
+import contextlib
+import copy
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from datetime import timedelta
 from typing import Any
 
 import torch
@@ -24,10 +27,12 @@ from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import _disable_current_modes as real_tensors
 from torch.utils._python_dispatch import return_and_correct_aliasing
 from torch.utils._sympy import functions as size_functions
+from torch.utils.checkpoint import _StopRecomputationError as StopRecomputation
 
 __all__ = [
     "CustomGraphPass",
     "OpOverload",
+    "StopRecomputation",
     "aot_autograd",
     "compile_fx",
     "enable_python_dispatcher",
@@ -52,6 +57,13 @@ data_attribute = torch._C._autograd._get_data_attr  # type: ignore[attr-defined]
 is_transformed = torch._C._functorch.is_functorch_wrapped_tensor
 without_saved_tensor_hooks = torch._dynamo.utils._disable_saved_tensors_hooks_during_tracing
 detect_fake_mode: Callable[..., Any] = _detect_fake_mode
+backward_task = torch._C._current_graph_task_id
+active_ddp = torch.nn.parallel.DistributedDataParallel._get_active_ddp_module
+#: A thread with a frame in one of these modules is compiling.
+COMPILERS = {
+    *("torch._dynamo.convert_frame", "torch._inductor.compile_fx", "torch._inductor.codecache"),
+    *("torch._inductor.async_compile", "triton.compiler.compiler", "triton.runtime.autotuner"),
+}
 fake_mode_of: Callable[[Tensor], Any] = maybe_get_fake_mode
 
 
@@ -99,7 +111,84 @@ def shares_only_this_rank(name: str, other: str) -> bool:
 
 def flatten_mesh(mesh: Any) -> Any:
     with real_tensors():
+        if not mesh.mesh_dim_names:
+            mesh = type(mesh)(mesh.device_type, mesh.mesh, mesh_dim_names=tuple(map(str, range(mesh.ndim))))
         return mesh._flatten()
+
+
+def mesh_of(x: Any) -> Any:
+    """A DTensor's mesh, which Dynamo may have put behind a stand-in."""
+    return getattr(x.device_mesh, "real_obj", x.device_mesh)
+
+
+def root_mesh(mesh: Any) -> Any:
+    return mesh._get_root_mesh()
+
+
+def concatenate_meshes(meshes: Sequence[Any]) -> Any:
+    return type(meshes[0])._concatenate(list(meshes))
+
+
+def _backends(group: Any) -> list[Any]:
+    return [group._get_backend(device) for device in group._device_types]
+
+
+def timeout_of(group: Any) -> float:
+    """A process group's own, in seconds."""
+    given = (getattr(backend, "options", None) for backend in _backends(group))
+    return min((x._timeout for x in given if x), default=torch.distributed.default_pg_timeout).total_seconds()
+
+
+def abort(group: Any) -> None:
+    """Fail a process group's pending collectives. Gloo ignores ``abort``, but hangs up when a receive times out."""
+    group.abort()
+    for backend in _backends(group):
+        for peer in range(group.size()) if backend.name() == "gloo" else ():
+            with contextlib.suppress(RuntimeError):
+                if peer != group.rank():
+                    backend.recv([torch.empty(1, device="cpu")], peer, 2**31 - 1).wait(timedelta(milliseconds=1))
+
+
+def ddp_parameters(ddp: Any) -> list[Tensor]:
+    """Those whose gradients it averages."""
+    return [x for x in ddp._module_parameters if x.requires_grad]
+
+
+def fsdp_parameters(module: Any) -> Iterator[tuple[Any, frozenset[int]]]:
+    """FSDP2's record of each parameter that `module` manages, with the ranks that average its gradient."""
+    state = module._get_fsdp_state() if hasattr(module, "_get_fsdp_state") else None
+    groups = [] if state is None else getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]
+    for group in filter(None, groups):
+        ranks = frozenset(group.mesh_info.mesh.mesh.flatten().tolist())
+        yield from ((record, ranks) for record in group.fsdp_params)
+
+
+def fsdp_unsharded(record: Any) -> Tensor | None:
+    return getattr(record, "_unsharded_param", None)
+
+
+def has_hooks(x: Tensor) -> bool:
+    return bool(x._backward_hooks)
+
+
+def local_part(x: Any) -> Tensor:
+    """What this rank stores of a wrapper such as DTensor."""
+    return getattr(x, x.__tensor_flatten__()[0][0]) if is_wrapper(x) else x
+
+
+def gradient_owners(joint: torch.fx.Graph) -> list[int | None]:
+    """For each output of a joint graph, the number of the Dynamo input whose gradient it is."""
+
+    def owner(description: Any) -> int | None:
+        while hasattr(description, "base"):
+            description = description.base
+        return getattr(getattr(description, "grad_of", None), "idx", None)
+
+    return list(map(owner, joint.output_node().meta["desc"]))
+
+
+def is_tracing() -> bool:
+    return torch.fx.experimental.proxy_tensor.get_proxy_mode() is not None
 
 
 def is_faking() -> bool:
@@ -107,7 +196,7 @@ def is_faking() -> bool:
 
 
 def in_backward() -> bool:
-    return torch._C._current_graph_task_id() != -1
+    return backward_task() != -1
 
 
 def hint(size: Any) -> int:
@@ -185,13 +274,25 @@ def ends_in_return(module: torch.fx.GraphModule) -> bool:
 def is_module_state(placeholder: torch.fx.Node) -> bool:
     """Whether a Dynamo input is a parameter or a buffer."""
     static = placeholder.meta.get("tensor_dict", {}).get("_dynamo_static_input_type")
-    return bool(static) or isinstance(placeholder.meta.get("example_value"), torch.nn.Parameter)
+    return bool(static) or is_parameter(placeholder)
+
+
+def is_parameter(placeholder: torch.fx.Node) -> bool:
+    return isinstance(placeholder.meta.get("example_value"), torch.nn.Parameter)
 
 
 def source_name(placeholder: torch.fx.Node) -> str:
     """The Python expression through which Dynamo reached an input."""
     source = getattr(placeholder, "_dynamo_source", None)
     return str(source.name if source else placeholder.name)
+
+
+def detach_graph(module: torch.fx.GraphModule) -> None:
+    """Give `module` a copy of its graph. Dynamo reads the inputs of the original again after compiling."""
+    inputs = module.graph.find_nodes(op="placeholder")
+    module.graph = copy.deepcopy(module.graph)
+    for old, new in zip(inputs, module.graph.find_nodes(op="placeholder")):
+        new._dynamo_source = getattr(old, "_dynamo_source", None)
 
 
 def extra_input(graph: torch.fx.Graph, name: str, example: Any) -> torch.fx.Node:

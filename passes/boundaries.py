@@ -68,19 +68,27 @@ def take_shard(graph: Graph, placeholder: Node, edge: Edge, group: Group) -> Siz
     return length if is_missing else None
 
 
+def unshared_outputs(graph: Graph) -> dict[int, Node]:
+    """By number, the plain tensors that share storage with nothing else that the caller sees."""
+    outputs = outputs_of(graph)
+    users = collections.Counter(map(_storage, filter(is_tensor, [*graph.find_nodes(op="placeholder"), *outputs])))
+    return {
+        number: node
+        for number, node in enumerate(outputs)
+        if is_tensor(node) and not internals.is_foreign_subclass(value(node))
+        if value(node).ndim and value(node).layout == torch.strided and users[_storage(node)] == 1
+    }
+
+
 @contextmanager
 def probed_outputs(module: GraphModule) -> Iterator[None]:
-    """Number the outputs that may leave as shards: those that share storage with nothing outside."""
+    """Number the outputs that may leave as shards."""
     graph = module.graph
     outputs, output = outputs_of(graph), graph.output_node()
-    visible = filter(is_tensor, [*graph.find_nodes(op="placeholder"), *outputs])
-    users = collections.Counter(map(_storage, visible))
     probes = list(outputs)
     with graph.inserting_before(output):
-        for number, node in enumerate(outputs):
-            is_plain = is_tensor(node) and not internals.is_foreign_subclass(value(node))
-            if is_plain and value(node).ndim and value(node).layout == torch.strided and users[_storage(node)] == 1:
-                probes[number] = graph.call_function(ops.probe, (node, number))
+        for number, node in unshared_outputs(graph).items():
+            probes[number] = graph.call_function(ops.probe, (node, number))
     output.args = (tuple(probes),)
     module.recompile()
     yield

@@ -31,8 +31,7 @@ class _MaskLifter(Lifter):
                 entry = self.translate(node, index)
             except Opaque:
                 return self.load(node, index)
-            is_square = {"q", "kv"} <= frozenset().union(*(i.variables for i in index))
-            if is_square or not expr.loads(entry) or getattr(node.target, "is_view", False):
+            if expr.is_square(*index) or not expr.loads(entry) or getattr(node.target, "is_view", False):
                 return entry
         return self.load(node, index)
 

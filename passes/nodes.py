@@ -148,13 +148,15 @@ def source_line(node: Node) -> str:
     return "{}:{} ({})".format(*frames[-1]) if frames else "an unknown line"
 
 
+def fake_like(x: Tensor, fake_mode: Any) -> Tensor:
+    with fake_mode:
+        return torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=x.device)
+
+
 def trace(function: Callable[..., Any], inputs: Sequence[Any], fake_mode: Any, **options: Any) -> GraphModule:
     """The ATen graph of `function` on fresh tensors like `inputs`, which may also hold sizes."""
     with fake_mode, internals.enable_python_dispatcher():
-        fresh = [
-            torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=x.device) if isinstance(x, Tensor) else x
-            for x in inputs
-        ]
+        fresh = [fake_like(x, fake_mode) if isinstance(x, Tensor) else x for x in inputs]
         with torch.no_grad():
             return make_fx(function, **options)(*fresh)
 
@@ -172,11 +174,11 @@ class Builder:
         self._source: Node | None = None
 
     @contextlib.contextmanager
-    def before(self, place: Node, source: Node | None = None) -> Iterator[None]:
+    def before(self, place: Node, source: Node | None = None) -> Iterator[Builder]:
         """New nodes go ahead of `place`, on behalf of `source`. Places must come in graph order."""
         outer, self._source = self._source, source or place
         with self.graph.inserting_before(place):
-            yield
+            yield self
         self._source = outer
 
     def __call__(self, op: Callable[..., Any], *args: Any, **kwargs: Any) -> Node:

@@ -14,6 +14,8 @@ from cp_compile.passes.nodes import Builder, arguments, downstream, is_tensor, t
 from cp_compile.passes.propagate import size_in_bytes
 
 BUCKET_BYTES = 32 << 20
+#: A bucket with this much leaves ahead of a layer's attention, which can hide it.
+WORTH_HIDING = 1 << 20
 _ATTENTION = (attention_ops.attention, attention_ops.attention_backward)
 _COMMUNICATING = (*_ATTENTION, *ops.COLLECTIVES)
 
@@ -42,6 +44,9 @@ def bucket_reductions(graph: Graph) -> None:
     build, backward = Builder(graph), downstream(graph, tangents(graph))
     buckets: dict[tuple[object, ...], list[Node]] = {}
 
+    def size(key: tuple[object, ...]) -> int:
+        return sum(size_in_bytes(x.args[0][0]) for x in buckets[key])
+
     def close(key: tuple[object, ...]) -> None:
         members = buckets.pop(key)
         if len(members) > 1:
@@ -58,12 +63,17 @@ def bucket_reductions(graph: Graph) -> None:
         read = {x.args[0] for x in node.all_input_nodes if x.target is operator.getitem}
         for key in [key for key, members in buckets.items() if not read.isdisjoint(members)]:
             close(key)
+        if node.target is attention_ops.attention_backward:
+            for key in [key for key in buckets if size(key) >= WORTH_HIDING]:
+                close(key)
         if node.target is ops.all_reduce:
             fake = value(node)[0]
             key = node.args[1], fake.dtype, fake.device, node in backward
             buckets.setdefault(key, []).append(node)
-            if sum(size_in_bytes(x.args[0][0]) for x in buckets[key]) >= BUCKET_BYTES:
+            if size(key) >= BUCKET_BYTES:
                 close(key)
+    for key in list(buckets):
+        close(key)
     graph.eliminate_dead_code()
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 
 from torch.fx import Graph
@@ -12,6 +12,7 @@ from cp_compile import torch_internals as internals
 from cp_compile.collectives import Group
 from cp_compile.passes.boundaries import Edge, keep_outputs_sharded
 from cp_compile.passes.canonical import canonicalize
+from cp_compile.passes.gradients import defer_sums, overlap_sums, sink_readers
 from cp_compile.passes.masks import lift_masks
 from cp_compile.passes.ordering import bucket_reductions, chain_collectives, share_digests
 from cp_compile.passes.partition import partition
@@ -38,6 +39,8 @@ class Pipeline:
 
     group: Group
     may_stay_sharded: Callable[[int, bool], bool] = lambda output, is_anchored: False
+    #: The inputs whose gradients something else averages over the group.
+    averaged: Collection[int] = ()
     sharding: Sharding | None = None
     edges: dict[int, Edge] = field(default_factory=dict)
     fallbacks: list[Fallback] = field(default_factory=list)
@@ -62,7 +65,10 @@ class Pipeline:
             ("propagate", self._propagate),
             ("partition", self._partition),
             ("share_digests", share_digests),
+            ("defer_sums", lambda graph: defer_sums(graph, self.averaged, self.group.size)),
+            ("sink_readers", sink_readers),
             ("bucket_reductions", bucket_reductions),
+            ("overlap_sums", overlap_sums),
             ("chain_collectives", self._chain_collectives),
         ]
 

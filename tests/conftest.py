@@ -1,3 +1,4 @@
+import functools
 import os
 
 import pytest
@@ -13,4 +14,14 @@ def pool():
 
     pool = Pool(8)
     yield pool
+    pool.close()
+
+
+@pytest.fixture(scope="session")
+def world():
+    """Runs a function on a world of just four ranks, as device meshes need."""
+    from ranks import Pool
+
+    pool = Pool(4)
+    yield functools.partial(pool.run, 4)
     pool.close()

@@ -11,6 +11,7 @@ from ranks import group
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import cp_compile
+from cp_compile import collectives
 from cp_compile.attention import engine
 from cp_compile.backend import backend
 from cp_compile.passes.pipeline import Pipeline
@@ -43,7 +44,7 @@ class Record:
 def recording():
     record, forward, run, exchange = Record(), engine.Attention.forward, Pipeline.run, dist.all_to_all_single
 
-    backward, all_reduce = engine.Attention.backward, dist.all_reduce
+    backward, start_sum = engine.Attention.backward, collectives.start_sum
 
     def noting(method):
         def noted(self, *args):
@@ -54,9 +55,9 @@ def recording():
 
         return noted
 
-    def note_reduction(x, *args):
+    def note_reduction(group, x):
         record.bytes_reduced += x.nbytes
-        return all_reduce(x, *args)
+        return start_sum(group, x)
 
     def note_graph(self, graph, until=None):
         run(self, graph, until)
@@ -69,7 +70,7 @@ def recording():
     with (
         mock.patch.object(engine.Attention, "forward", noting(forward)),
         mock.patch.object(engine.Attention, "backward", noting(backward)),
-        mock.patch.object(dist, "all_reduce", note_reduction),
+        mock.patch.object(collectives, "start_sum", note_reduction),
         mock.patch.object(Pipeline, "run", note_graph),
         mock.patch.object(dist, "all_to_all_single", note_exchange),
     ):

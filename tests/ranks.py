@@ -41,6 +41,7 @@ def _serve(rank, size, address, pipe):
         torch.compiler.reset()
         torch.manual_seed(0)
         cp_compile.errors._said.clear()
+        cp_compile.averaging._teams.clear()
         try:
             with cp_compile.config.patch(mesh=group()):
                 pipe.send((True, function(*args, **kwargs)))

@@ -202,3 +202,31 @@ def _sharded_by_hand():
 
 def test_shard_names_an_axis_where_there_is_no_attention(pool):
     assert pool.run(2, _sharded_by_hand) == [[0, 1, 2, 3, 14, 15, 16, 17, 18], list(range(4, 14))]
+
+
+def _masks_between_graphs():
+    def make(document):
+        seen = (document[:, None] == document).tril()
+        return seen, torch.where(seen, 0.0, -torch.inf)[None]
+
+    def hide_first(mask):
+        mask[1:, 0] = False
+
+    document, inputs = torch.arange(300) // 70, qkv(300, batch=1, heads=1)
+    expected, masks = make(document), cp(make)(document)
+    document.zero_()  # too late to matter
+    for mask, plain in zip(masks, expected):
+        with recording() as record:
+            out = cp(F.scaled_dot_product_attention)(*inputs, mask)
+        record.assert_no_square(300)
+        torch.testing.assert_close(full(out), F.scaled_dot_product_attention(*inputs, plain))
+    assert masks[1].tolist() == expected[1].tolist() and type(full(masks[1])) is torch.Tensor
+    cp(hide_first)(masks[0])
+    hide_first(expected[0])
+    assert masks[0].equal(expected[0])
+    out = cp(F.scaled_dot_product_attention)(*inputs, masks[0])
+    torch.testing.assert_close(full(out), F.scaled_dot_product_attention(*inputs, expected[0]))
+
+
+def test_a_returned_mask_is_not_built_until_it_is_read(pool):
+    pool.run(2, _masks_between_graphs)

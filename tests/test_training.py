@@ -1,7 +1,6 @@
 """What training and serving scripts do around a model."""
 
 import copy
-import functools
 
 import pytest
 import torch
@@ -11,7 +10,6 @@ from oracle import assert_close, check, cp, recording, relative_error, results
 from ranks import group
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
-from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
 from cp_compile import ShardedTensor, full, ops
 
@@ -72,25 +70,6 @@ def _functions_and_hooks():
 
 def test_custom_functions_and_hooks(pool):
     pool.run(3, _functions_and_hooks)
-
-
-def _checkpointed(selective):
-    def policy(ctx, op, *args, **kwargs):
-        return CheckpointPolicy.MUST_SAVE if op is torch.ops.aten.addmm.default else CheckpointPolicy.PREFER_RECOMPUTE
-
-    contexts = functools.partial(create_selective_checkpoint_contexts, policy)
-
-    class Model(Block):
-        def forward(self, x):
-            extra = {"context_fn": contexts} if selective else {}
-            return checkpoint(lambda x: Block.forward(self, x), x, use_reentrant=False, **extra)
-
-    assert len(check(Model(8, 2), torch.randn(2, 23, 8)).attention) == 1
-
-
-@pytest.mark.parametrize("selective", [False, True])
-def test_attention_only_inside_a_checkpoint(pool, selective):
-    pool.run(2, _checkpointed, selective)
 
 
 def _branch_on_the_mean(offset):

@@ -9,7 +9,7 @@ from torch.fx import GraphModule
 
 from cp_compile import ops
 from cp_compile.attention.ops import attention
-from cp_compile.passes.capture import flex, handwritten, modules, sdpa
+from cp_compile.passes.capture import dtensor, flex, handwritten, modules, sdpa
 from cp_compile.passes.capture.scores import name_of
 from cp_compile.passes.capture.site import Preferences, Site
 from cp_compile.passes.nodes import Builder, is_tensor
@@ -39,7 +39,7 @@ def capture(module: GraphModule, preferences: Preferences) -> bool:
                 node.args, node.kwargs = (node.kwargs["input"],), {k: x for k, x in node.kwargs.items() if k != "input"}
         for rewrites in (
             (modules.expand, modules.expand_masked_scatter),
-            (sdpa.capture, flex.capture, handwritten.capture),
+            (dtensor.capture, sdpa.capture, flex.capture, handwritten.capture),
         ):
             build = Builder(graph)
             for node in list(graph.nodes):

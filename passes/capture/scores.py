@@ -83,15 +83,17 @@ class ScoreLifter(Lifter):
         node = latest(node, reader)
         if node in self.known:
             return self.known[node](index)
-        is_square = {"q", "kv"} <= frozenset().union(*(i.variables for i in index))
-        is_cut = is_tensor(reader) and not value(reader).requires_grad
-        if node in self.required or (is_square and value(node).requires_grad and not is_cut):
+        if node in self.required or self._expands(node, reader, index):
             try:
                 return expr.cast(self.at(self._expand(node), index), value(node).dtype)
             except Opaque:
                 if node in self.required:
                     raise
         return self.load(self.as_read(node, reader), index)
+
+    def _expands(self, node: Node, reader: Node, index: Index) -> bool:
+        is_cut = is_tensor(reader) and not value(reader).requires_grad
+        return expr.is_square(*index) and value(node).requires_grad and not is_cut
 
     def _read(self, node: Node, index: Index) -> Expr:
         if node in self._stand_ins:

@@ -58,6 +58,8 @@ class Site:
     node: Node
     build: Builder
     preferences: Preferences
+    #: Tells apart the ranks of tensor parallelism that hold different heads, so that their dropout differs.
+    part: int = 0
 
     def attend(
         self, tensors: Sequence[Node], lead: Sequence[Size], lifter: ScoreLifter, score: Expr, scale: Any, dropout: Any
@@ -75,6 +77,7 @@ class Site:
         scale = 1 / math.sqrt(int(value(q).shape[-1])) if scale is None else float(value(scale))
         spec = Spec(score, scale, float(value(dropout)), *self.preferences.of(self.node))
         seed = draw_seed(build, value(q).device) if spec.dropout else None
+        seed = build(aten.add.Tensor, seed, self.part) if seed and self.part else seed
         results = build(ops.attention, q, k, v, operands, scalars, seed, spec.to_text(), *ops.WHOLE)
         out, lse, level = (build.item(results, i) for i in range(3))
         lse = build(aten.add.Tensor, lse, level)

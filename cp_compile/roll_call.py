@@ -1,0 +1,144 @@
+"""Lets a waiting rank ask what the others are doing. A thread on each rank answers through the job's store."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import functools
+import json
+import os
+import sys
+import threading
+import traceback
+import weakref
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass
+from typing import Any, NamedTuple
+
+import torch.distributed as dist
+
+from cp_compile import torch_internals as internals
+
+#: Seconds between a rank's looks at the store.
+INTERVAL = 0.25
+_NOT_THE_USERS = {"torch", "cp_compile", *sys.stdlib_module_names}
+
+
+@dataclass
+class Progress:
+    """How far one rank has come in one group."""
+
+    started: int = 0  # collectives
+    meeting: str = ""  # the rendezvous that it waits at
+    interruption: str = ""  # what made it leave a pass that the others may still be in
+    verdict: str = ""  # why it gave up on the group
+
+
+progress_by_group: dict[str, Progress] = {}
+
+
+class Answer(NamedTuple):
+    where: str
+    exit_error: str
+    progress: Progress
+
+
+def describe(error: BaseException) -> str:
+    return f"{type(error).__name__}: {error}".splitlines()[0][:500].removesuffix(": ")
+
+
+class Roll:
+    """The roll calls of one world."""
+
+    def __init__(self, world: dist.ProcessGroup) -> None:
+        prefix = f"cp_compile/{os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')}"
+        # A connection of its own, which a blocking call of the program does not hold up.
+        self.store, self._rank = dist.PrefixStore(prefix, world.get_group_store().clone()), world.rank()
+        self.world, self._answered = weakref.ref(world), 0
+        self.store.add("asked", 0)
+
+    def ask(self) -> int:
+        return self.store.add("asked", 1)
+
+    def sightings_of_compiles(self) -> int:
+        """It grows whenever a rank of the world is found compiling."""
+        return self.store.add("compiling", 0)
+
+    def answers(self, asked: int, group: str, ranks: Iterable[int]) -> dict[int, Answer | None]:
+        """None for a rank that has not answered since `asked`. Last words stay valid."""
+
+        def read(key: str) -> Answer | None:
+            if not self.store.check([key]):
+                return None
+            answered, where, exit_error, groups = json.loads(self.store.get(key))
+            progress = Progress(**groups.get(group, {}))
+            is_valid = answered >= asked or exit_error or progress.verdict
+            return Answer(where, exit_error, progress) if is_valid else None
+
+        return {rank: read(f"answer/{rank}") for rank in ranks}
+
+    def publish(self, where: str = "", exit_error: str = "") -> None:
+        groups = {name: asdict(progress) for name, progress in list(progress_by_group.items())}
+        self.store.set(f"answer/{self._rank}", json.dumps([self._answered, where, exit_error, groups]))
+
+    def answer(self) -> None:
+        asked = int(self.store.get("asked"))
+        if asked == self._answered:
+            return
+        self._answered = asked
+        stacks = {thread: list(traceback.walk_stack(frame)) for thread, frame in sys._current_frames().items()}
+        if any(_module(frame) in internals.COMPILERS for stack in stacks.values() for frame, _ in stack):
+            self.store.add("compiling", 1)
+        places = (
+            f"{frame.f_code.co_filename}:{line}"
+            for frame, line in stacks.get(threading.main_thread().ident or 0, ())
+            if _module(frame).split(".")[0] not in _NOT_THE_USERS and not frame.f_code.co_filename.startswith("<")
+        )
+        self.publish(next(places, "an unknown line"))
+
+
+def _module(frame: Any) -> str:
+    return str(frame.f_globals.get("__name__"))
+
+
+_lock = threading.Lock()
+_latest: list[Roll] = []
+
+
+def current() -> Roll:
+    world = dist.group.WORLD
+    assert world is not None
+    with _lock:
+        if not _latest or _latest[0].world() is not world:
+            _latest[:] = [Roll(world)]
+        return _latest[0]
+
+
+def attend() -> None:
+    """Answer from now on, if this process is a rank."""
+    if dist.is_initialized() or int(os.environ.get("WORLD_SIZE", "1")) > 1:
+        _start(os.getpid())
+
+
+@functools.cache
+def _start(process: int) -> None:
+    stop = threading.Event()
+
+    def listen() -> None:
+        with contextlib.suppress(RuntimeError):  # the store has gone, and the job with it
+            while not stop.wait(INTERVAL):
+                with contextlib.suppress(AssertionError, ValueError):  # no world yet, or no longer
+                    if dist.get_backend() != "fake":
+                        current().answer()
+
+    def leave() -> None:
+        stop.set()
+        thread.join(1.0)
+        if error := getattr(sys, "last_value", None):  # set by the interpreter for an exception that nobody caught
+            for roll in _latest:
+                with contextlib.suppress(RuntimeError):
+                    roll.publish(exit_error=describe(error))
+
+    thread = threading.Thread(target=listen, name="cp_compile roll call", daemon=True)
+    thread.start()
+    atexit.register(leave)

@@ -1,0 +1,95 @@
+"""The sums of gradients over the ranks: left to a later average, or hidden behind the rest of the backward pass."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Collection
+
+from torch.fx import Graph, Node
+
+from cp_compile import ops
+from cp_compile import torch_internals as internals
+from cp_compile.attention import ops as attention_ops
+from cp_compile.passes.nodes import Builder, aten, downstream, packet, prims, tangents, tensor_operands, value
+from cp_compile.passes.rules import RESHAPES
+
+#: Sums in flight at once. Each holds a float32 copy of its bucket.
+IN_FLIGHT = 2
+
+_AFFINE = (
+    *(*RESHAPES, aten.permute, aten.alias, aten.clone, aten.expand, aten.slice, aten.select, aten.cat, aten.sum),
+    *(aten.slice_scatter, aten.select_scatter, aten.constant_pad_nd, aten.neg, aten.add, aten.sub),
+    *(prims.convert_element_type, operator.getitem),
+)
+_PRODUCTS = (aten.mul, aten.mm, aten.bmm)
+
+
+def _backward_sums(graph: Graph, backward: Collection[Node]) -> list[Node]:
+    sums = graph.find_nodes(op="call_function", target=ops.all_reduce)
+    return [node for node in sums if node in backward and node.args[1] == "sum"]
+
+
+def _commutes_with_mean(node: Node, backward: Collection[Node]) -> bool:
+    varying = [x for x in tensor_operands(node) if x in backward]
+    if packet(node) is prims.convert_element_type and not value(node).is_floating_point():
+        return False
+    if packet(node) in _PRODUCTS:
+        return len(varying) == 1
+    if packet(node) is aten.div:
+        return varying == [node.args[0]] and not node.kwargs.get("rounding_mode")
+    return packet(node) in _AFFINE and node.target is not aten.view.dtype
+
+
+def defer_sums(graph: Graph, inputs: Collection[int], ranks: int) -> None:
+    """The gradients of `inputs` will be averaged over the ranks. So P times a rank's share can stand for a sum."""
+    if not inputs:
+        return
+    output, backward = graph.output_node(), downstream(graph, tangents(graph))
+    exact = {x for x, of in zip(output.args[0], internals.gradient_owners(graph)) if of not in inputs}
+    for node in reversed(graph.nodes):
+        if node is not output and (node in exact or not _commutes_with_mean(node, backward)):
+            exact.update(node.all_input_nodes)
+    build = Builder(graph)
+    for node in _backward_sums(graph, backward):
+        if node not in exact and value(node)[0].is_floating_point():
+            (result,) = node.users
+            with build.before(node):
+                result.replace_all_uses_with(build.contiguous(build(aten.mul.Tensor, node.args[0][0], ranks)))
+    graph.eliminate_dead_code()
+
+
+def sink_readers(graph: Graph) -> None:
+    """Move what only finishes a summed gradient to the end, so that nothing waits for the sum before it must."""
+    output = graph.output_node()
+    sums = _backward_sums(graph, downstream(graph, tangents(graph)))
+    movable, late = {result for node in sums for result in node.users}, {output}
+    for node in graph.nodes:  # no activation is kept alive for it
+        if packet(node) in _AFFINE and node.all_input_nodes and movable.issuperset(node.all_input_nodes):
+            movable.add(node)
+    for node in reversed(graph.nodes):
+        if node in movable and late.issuperset(node.users):
+            late.add(node)
+    for node in [node for node in graph.nodes if node in late and node is not output]:
+        output.prepend(node)
+
+
+def overlap_sums(graph: Graph) -> None:
+    """Split each backward sum in two, and wait at its first reader or when too many are in flight."""
+    sums = _backward_sums(graph, downstream(graph, tangents(graph)))
+    build, place = Builder(graph), {node: number for number, node in enumerate(graph.nodes)}
+    layers = [place[x] for x in graph.find_nodes(op="call_function", target=attention_ops.attention_backward)]
+    for number, node in enumerate(sums):
+        readers = [reader for result in node.users for reader in result.users]
+        deadline = min([*readers, *sums[number + IN_FLIGHT :][:1]], key=place.__getitem__)
+        if not any(place[node] < layer < place[deadline] for layer in layers):
+            continue
+        tensors, _, group, _ = node.args
+        with build.before(node):
+            flat = build.item(build(ops.start_sum, tensors, group, None), 0)
+        fakes = value(node)[:-1]
+        with Builder(graph).before(deadline, node) as late:
+            totals = late(ops.finish_sum, flat, [x.numel() for x in fakes], fakes[0].dtype, group, None)
+            for result in list(node.users):
+                total = late.reshape(late.item(totals, result.args[1]), value(result).shape)
+                result.replace_all_uses_with(total)
+    graph.eliminate_dead_code()
