@@ -1,17 +1,15 @@
-"""Attention beside one device and beside PyTorch's context parallelism.
+"""Attention beside PyTorch's context parallelism.
 
 torchrun --standalone --nproc-per-node 2 benchmarks/attention.py
 """
 
-import argparse
 import functools
 
 import harness
 import peers
 import torch
-import torch.distributed as dist
 import torch.nn.functional as F
-from harness import header, race, row, say
+from harness import Table, race, seconds
 
 import cp_compile
 
@@ -28,106 +26,107 @@ def program(mask):
     return attention
 
 
-def step(attention, document, q, k, v, upstream):
-    out = attention(q, k, v, document)
+def step(attention, q, k, v, upstream):
+    out = attention(q, k, v)
     return out, *torch.autograd.grad(out, (q, k, v), upstream)
 
 
-class Case:
-    """The same tensors, whole and sharded."""
+def local(tensors):
+    return [x.local if isinstance(x, cp_compile.ShardedTensor) else x for x in tensors]
 
-    def __init__(self, mask, length, device, dtype, heads=8, kv_heads=8, width=64):
+
+class Case:
+    """The same tensors: whole, sharded, and this rank's parts."""
+
+    def __init__(self, mask, length, device, dtype=None, heads=2, kv_heads=2, width=64):
         torch.compiler.reset()
-        self.attention, self.document = program(mask), harness.documents(length, length // 16).to(device)
+        dtype = dtype or (torch.bfloat16 if device.type == "cuda" else torch.float32)
+        self.program, self.document = program(mask), harness.documents(length, length // 16).to(device)
         self.visible = functools.partial(harness.visible, mask, document=self.document)
         shapes = [(1, count, length, width) for count in (heads, kv_heads, kv_heads, heads)]
         self.whole = [torch.randn(shape, device=device, dtype=dtype).requires_grad_() for shape in shapes]
         self.sharded = [cp_compile.shard(x.detach(), 2).requires_grad_() for x in self.whole]
-        self.local = [x.local.detach() for x in self.sharded]
+        self.local = [x.local.detach().requires_grad_() for x in self.sharded]
 
-    def ours(self, tensors, **options):
-        compiled = torch.compile(self.attention, backend="cp", dynamic=False, options={"strict": True} | options)
-        return functools.partial(step, compiled, self.document, *tensors)
+    def compiled(self, **options):
+        compiled = torch.compile(self.program, backend="cp", dynamic=False, options={"strict": True} | options)
+        return functools.partial(compiled, document=self.document)
 
+    def ours(self, **options):
+        attention = self.compiled(**options)
+        return lambda: local(step(attention, *self.sharded))
 
-def causal(lengths, device, dtype, repeats):
-    say(f"Causal, forward and backward, {dtype}")
-    header("tokens", "one device", "PyTorch ring", "ours", "ours, whole inputs", "vs one device", "vs ring")
-    for length in lengths:
-        case = Case("causal", length, device, dtype)
-        ours, ring = case.ours(case.sharded), functools.partial(peers.ring, *case.local)
-        harness.assert_same([x.local for x in ours()], ring())
-        single = harness.alone(functools.partial(step, case.attention, case.document, *case.whole))
-        times = race({"one": single, "ring": ring, "ours": ours, "whole": case.ours(case.whole)}, repeats)
-        row(
-            length,
-            *(f"{x:.3f} s" for x in times.values()),
-            *(f"{times[x] / times['ours']:.2f}x" for x in ("one", "ring")),
-        )
+    def exact(self):
+        """This rank's part of the first head's results, in float64."""
+        inputs = [x.detach()[:, :1].double().requires_grad_() for x in self.whole]
+        attention = functools.partial(self.program, document=self.document)
+        return [x[:, :, self.sharded[0].positions] for x in step(attention, *inputs)]
 
 
-def masks(lengths, device, dtype, repeats):
-    say(f"Masks, {dtype}")
-    header("mask", "tokens", "masked SDPA, fwd+bwd", "ours", "ratio", "flex, fwd", "ours", "ratio")
+def causal(device, lengths):
+    table = Table("causal", "dtype", "tokens", "PyTorch's ring", "ours", "speed-up", "ring's error", "our error")
+    for dtype in (torch.bfloat16,) if device.type == "cuda" else (torch.float32, torch.bfloat16):
+        for length in lengths:
+            case, errors, name = Case("causal", length, device, dtype), {}, str(dtype).removeprefix("torch.")
+
+            def check(results, case=case, errors=errors):
+                exact = case.exact()
+                errors |= {who: harness.error([x[:, :1] for x in each], exact) for who, each in results.items()}
+                assert errors["ours"] <= 2 * errors["ring"], errors
+                harness.assert_same(results["ours"], results["ring"])
+
+            ours = case.ours()
+            ours()
+            times = race({"ring": functools.partial(step, peers.Ring.apply, *case.local), "ours": ours}, check, True)
+            ratio = times["ring"] / times["ours"]
+            table.row(
+                name, length, *map(seconds, times.values()), f"{ratio:.2f}x", *map("{:.1e}".format, errors.values())
+            )
+            table.point(name, length, ratio)
+    table.finish("speed-up over PyTorch's ring")
+
+
+def _agree(results):
+    first, *others = results.values()
+    for other in others:
+        harness.assert_same(other, first)
+
+
+def masks(device, lengths):
+    table = Table("masks", "mask", "tokens", "masked SDPA", "ours", "speed-up", "flex, forward", "ours", "speed-up")
     for mask in ("window", "documents"):
         for length in lengths:
-            case = Case(mask, length, device, dtype)
-            ours, masked = (
-                case.ours(case.sharded),
-                functools.partial(peers.masked(case.visible, length, device), *case.local),
-            )
-            harness.assert_same([x.local for x in ours()], masked())
-            training = race({"theirs": masked, "ours": ours}, repeats)
+            case, cells = Case(mask, length, device), []
+            masked, flex = (peer(case.visible, length, device) for peer in (peers.masked, peers.flex))
+            training = race({"theirs": functools.partial(step, masked, *case.local), "ours": case.ours()}, _agree)
             with torch.no_grad():
-                flex = functools.partial(peers.flex(case.visible, length, device), *case.local[:3])
-                forward = functools.partial(ours.args[0], *case.sharded[:3], case.document)
-                harness.assert_same([forward().local], [flex()])
-                inference = race({"theirs": flex, "ours": forward}, repeats)
-            cells = [
-                (f"{x['theirs']:.3f} s", f"{x['ours']:.3f} s", f"{x['theirs'] / x['ours']:.2f}x")
-                for x in (training, inference)
-            ]
-            row(mask, length, *cells[0], *cells[1])
+                ours = functools.partial(case.compiled(), *case.sharded[:3])
+                theirs = functools.partial(flex, *case.local[:3])
+                inference = race({"theirs": lambda f=theirs: [f()], "ours": lambda f=ours: local([f()])}, _agree)
+            for times in (training, inference):
+                cells += [*map(seconds, times.values()), f"{times['theirs'] / times['ours']:.2f}x"]
+            table.row(mask, length, *cells)
+    table.finish()
 
 
-def strategies(lengths, device, dtype, repeats):
-    say(f"Strategies, forward and backward, {dtype}")
+def strategies(device, lengths):
     names = ["ring", "all_gather", "all_to_all", "auto"]
-    header("mask", "tokens", "heads", *names, "auto / best")
-    for mask in ("none", "causal", "window", "documents"):
+    table = Table("strategies", "mask", "tokens", "heads", *names, "auto / best")
+    for mask, (heads, kv_heads) in zip(("none", "causal", "window", "documents"), ((3, 3), (8, 1), (8, 8), (8, 2))):
         for length in lengths:
-            for heads, kv_heads in ((8, 8), (8, 1), (3, 3)):
-                case = Case(mask, length, device, dtype, heads, kv_heads)
-                contenders = {name: case.ours(case.sharded, strategy=name) for name in names}
-                for name in names[1:]:
-                    harness.assert_same(*([x.local for x in contenders[each]()] for each in (name, "ring")))
-                times = race(contenders, repeats * max(1, 4096 // length) ** 2)
-                best = min(times[name] for name in names[:-1])
-                row(
-                    mask,
-                    length,
-                    f"{heads}/{kv_heads}",
-                    *(f"{1e3 * x:.1f} ms" for x in times.values()),
-                    f"{times['auto'] / best:.2f}",
-                )
+            case = Case(mask, length, device, None, heads, kv_heads)
+            times = race({name: case.ours(strategy=name) for name in names}, _agree)
+            ratio = times["auto"] / min(times[name] for name in names[:-1])
+            table.row(mask, length, f"{heads}/{kv_heads}", *map(seconds, times.values()), f"{ratio:.2f}")
+    table.finish()
 
 
 if __name__ == "__main__":
-    tables = {
-        "causal": (causal, [2048, 8192]),
-        "masks": (masks, [8192, 16384]),
-        "strategies": (strategies, [1000, 2600]),
-    }
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("tables", nargs="*", default=list(tables), help=", ".join(tables))
-    parser.add_argument("--lengths", type=int, nargs="+")
-    parser.add_argument("--dtype", choices=["float32", "bfloat16"])
-    parser.add_argument("--repeats", type=int, default=5)
-    args = parser.parse_args()
-    device = harness.start()
-    dtype = getattr(torch, args.dtype or ("bfloat16" if device.type == "cuda" else "float32"))
-    for name in args.tables:
-        table, lengths = tables[name]
-        table(args.lengths or lengths, device, dtype, args.repeats)
-        say("")
-    dist.destroy_process_group()
+    harness.main(
+        __doc__,
+        {
+            "causal": (causal, [1000, 4096, 12000, 32768]),
+            "masks": (masks, [3000, 16384]),
+            "strategies": (strategies, [2600]),
+        },
+    )

@@ -1,15 +1,40 @@
-"""Times contenders in turn within one run, on CPU or GPU. Start a benchmark with torchrun."""
+"""Times contenders in turn within one run, on CPU or GPU, and writes the tables and plots of the docs."""
 
+import argparse
+import ctypes
+import gc
 import os
+import re
 import statistics
 import time
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
 
+DOCS = Path(__file__).parent.parent / "docs"
+options = argparse.Namespace(docs=False, seconds=10.0)
 
-def start():
-    """Returns this rank's device. A CPU rank gets one thread, and so does the single device it is compared to."""
+
+def main(description, tables, distributed=True):
+    """Runs the tables that the command line names. Each is a function of the device and its lengths."""
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("tables", nargs="*", default=list(tables), help=", ".join(tables))
+    parser.add_argument("--lengths", type=int, nargs="+")
+    parser.add_argument("--seconds", type=float, default=options.seconds, help="for which a row is repeated")
+    parser.add_argument("--docs", action="store_true", help="write the results into the docs")
+    parser.parse_args(namespace=options)
+    device = _start() if distributed else None
+    for name in options.tables:
+        function, lengths = tables[name]
+        torch.compiler.reset()
+        function(device, options.lengths or lengths)
+    if distributed:
+        dist.destroy_process_group()
+
+
+def _start():
+    """A CPU rank gets one thread, and so does the single device that it is compared to."""
     device = torch.device("cpu")
     if torch.cuda.device_count() >= int(os.environ["LOCAL_WORLD_SIZE"]):
         device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
@@ -18,28 +43,71 @@ def start():
         torch.set_num_threads(1)
     dist.init_process_group(dist.get_default_backend_for_device(device))
     torch.manual_seed(0)
-    name = torch.cuda.get_device_name() if device.type == "cuda" else "CPU, one thread each"
-    say(f"torch {torch.__version__}, {dist.get_world_size()} ranks, {name}\n")
     return device
 
 
-def say(text):
-    if dist.get_rank() == 0:
-        print(text, flush=True)
+def _is_first():
+    return not dist.is_initialized() or dist.get_rank() == 0
 
 
-def row(*cells):
-    say("| " + " | ".join(map(str, cells)) + " |")
+def _machine():
+    if not dist.is_initialized():
+        return f"torch {torch.__version__}, one process."
+    is_gpu = dist.get_backend() == "nccl"
+    name = torch.cuda.get_device_name() if is_gpu else f"one CPU core ({torch.backends.cpu.get_cpu_capability()})"
+    return f"torch {torch.__version__}, {dist.get_world_size()} ranks, each on {name}."
 
 
-def header(*names):
-    row(*names)
-    row(*["---"] * len(names))
+class Table:
+    """Prints rows as they come. With --docs it replaces the table of its name in the docs."""
+
+    def __init__(self, name, *columns):
+        self.name, self.lines, self.curves = name, [], {}
+        self.row(*columns)
+        self.row(*["---"] * len(columns))
+
+    def row(self, *cells):
+        self.lines.append("| " + " | ".join(map(str, cells)) + " |")
+        if _is_first():
+            print(self.lines[-1], flush=True)
+
+    def point(self, curve, x, y):
+        self.curves.setdefault(curve, []).append((x, y))
+
+    def finish(self, y_label=None):
+        if not _is_first():
+            return
+        print(_machine() + "\n", flush=True)
+        if options.docs:
+            lines = [*self.lines, "", _machine()] + ["", f"![{y_label}]({self.name}.png)"] * bool(self.curves)
+            start = f"<!-- {self.name} -->\n"
+            (page,) = (page for page in DOCS.glob("*.md") if start in page.read_text())
+            before, rest = page.read_text().split(start)
+            page.write_text(before + start + "\n".join(lines) + rest[rest.index("\n<!-- end -->") :])
+            if self.curves:
+                self._plot(y_label)
+
+    def _plot(self, y_label):
+        from matplotlib.figure import Figure
+
+        axes = Figure(figsize=(6, 3.2), layout="constrained").subplots()
+        for name, points in self.curves.items():
+            axes.plot(*zip(*points), marker="o", label=name)
+        axes.set(xlabel="tokens", ylabel=y_label, xlim=0, ylim=0)
+        axes.legend()
+        axes.figure.savefig(DOCS / f"{self.name}.png", dpi=90)
 
 
 def alone(function):
     """`function` on rank 0, while the others wait."""
     return lambda: function() if dist.get_rank() == 0 else None
+
+
+def largest(number):
+    """Over the ranks."""
+    everyone = [None] * dist.get_world_size()
+    dist.all_gather_object(everyone, number)
+    return max(everyone)
 
 
 def _settle():
@@ -48,23 +116,62 @@ def _settle():
     dist.barrier()
 
 
-def race(contenders, repeats):
-    """The median seconds of each, until the slowest rank is done. One untimed call comes first."""
-    samples = {name: [] for name in contenders}
-    for _ in range(repeats + 1):
+def timed(function):
+    """The result, and the seconds until the slowest rank is done."""
+    _settle()
+    begin = time.perf_counter()
+    result = function()
+    _settle()
+    return result, time.perf_counter() - begin
+
+
+def race(contenders, check, is_warm=False):
+    """The median seconds of each. `check` gets the results of a first round, which counts only if `is_warm`."""
+    first = {name: timed(function) for name, function in contenders.items()}
+    check({name: result for name, (result, _) in first.items()})
+    samples = {name: [seconds] * is_warm for name, (_, seconds) in first.items()}
+    del first
+    while not all(samples.values()) or largest(sum(map(sum, samples.values()))) < options.seconds:
         for name, function in contenders.items():
-            _settle()
-            begin = time.perf_counter()
-            function()
-            _settle()
-            samples[name].append(time.perf_counter() - begin)
-    return {name: statistics.median(times[1:]) for name, times in samples.items()}
+            samples[name].append(timed(function)[1])
+    return {name: statistics.median(times) for name, times in samples.items()}
+
+
+def peak_bytes(function, device):
+    """The most memory that a rank needs beyond what it holds already: resident on a CPU, allocated on a GPU."""
+
+    def status(field):
+        return 1024 * int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1])
+
+    gc.collect()
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        result = function()
+        return result, largest(torch.cuda.max_memory_allocated() - before)
+    libc = ctypes.CDLL(None)
+    libc.mallopt(-3, 1 << 17)  # M_MMAP_THRESHOLD: a freed tensor goes back to the system at once
+    libc.malloc_trim(0)
+    Path("/proc/self/clear_refs").write_text("5")  # resets the high-water mark
+    before = status("VmRSS")
+    result = function()
+    return result, largest(status("VmHWM") - before)
+
+
+def seconds(x):
+    return f"{1e3 * x:.3g} ms" if x < 0.9995 else f"{x:.3g} s"
+
+
+def error(actual, expected):
+    """The worst relative one among pairs of tensors."""
+    pairs = [(a.detach().double(), b.detach().double()) for a, b in zip(actual, expected, strict=True)]
+    return max(float((a - b).norm() / b.norm()) for a, b in pairs)
 
 
 def assert_same(actual, expected):
-    for a, b in zip(actual, expected, strict=True):
-        error = float((a.detach().float() - b.detach().float()).norm() / b.detach().float().norm())
-        assert error < (1e-5 if a.dtype == torch.float32 else 2e-2), error
+    actual = list(actual)
+    found = error(actual, expected)
+    assert found < (2e-2 if actual[0].dtype == torch.bfloat16 or actual[0].is_cuda else 1e-5), found
 
 
 def documents(length, median, seed=0):

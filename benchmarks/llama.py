@@ -1,46 +1,97 @@
-"""A training step of an unmodified Llama, on all ranks and on one.
+"""A training step of an unmodified Llama: its time and its memory, beside the other libraries.
 
 torchrun --standalone --nproc-per-node 2 benchmarks/llama.py
 """
 
-import argparse
 import functools
 
 import harness
+import peers
+import recipes
 import torch
 import torch.distributed as dist
-from transformers import LlamaConfig, LlamaForCausalLM
+from harness import Table, race, seconds
 
-parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("--lengths", type=int, nargs="+", default=[8192])
-parser.add_argument("--repeats", type=int, default=3)
-args = parser.parse_args()
-device = harness.start()
-sizes = {"hidden_size": 512, "intermediate_size": 1376, "num_attention_heads": 8, "num_key_value_heads": 2}
-model = LlamaForCausalLM(LlamaConfig(vocab_size=4096, num_hidden_layers=2, use_cache=False, **sizes)).to(device)
-myself, _ = dist.new_subgroups(1)
-models = {
-    "eager": model,
-    "one rank": torch.compile(model, backend="cp", dynamic=False, options={"mesh": myself}),
-    "all ranks": torch.compile(model, backend="cp", dynamic=False, options={"strict": True}),
-}
+SHORT = 600
 
 
-def step(model, ids):
-    with torch.autocast(device.type, enabled=device.type == "cuda", dtype=torch.bfloat16):
-        loss = model(input_ids=ids, labels=ids).loss
-    grads = torch.autograd.grad(loss, list(model.parameters()))
-    return [x.bfloat16() if x.is_cuda else x for x in (loss, *grads)]
+def warmed(steps, model, device, is_packed=False):
+    """The steps whose results are those of one device, compiled on a short batch."""
+    inputs = recipes.batch(SHORT, device, is_packed)
+    expected, right = recipes.whole_batch(model)(*inputs), {}
+    for name, step in steps.items():
+        if step and harness.largest(harness.error(step(*inputs), expected)) < (5e-2 if device.type == "cuda" else 1e-5):
+            right[name] = step
+    return right
 
 
-harness.header("tokens", "eager, one device", "ours, one rank", "ours, all ranks", "vs eager", "vs one rank")
-for length in args.lengths:
-    ids = torch.randint(4096, (1, length), device=device)
-    steps = {name: functools.partial(step, each, ids) for name, each in models.items()}
-    harness.assert_same(steps["all ranks"](), steps["eager"]())
-    times = harness.race(
-        {name: x if name == "all ranks" else harness.alone(x) for name, x in steps.items()}, args.repeats
+def _agree(results):
+    for result in filter(None, results.values()):
+        harness.assert_same(result, results["ours"])
+
+
+def _cell(times, name):
+    return f"{seconds(times[name])}, {times[name] / times['ours']:.2f}x" if name in times else "-"
+
+
+def causal(device, lengths):
+    model = recipes.llama(device)
+    steps = {"ours": recipes.ours(model), "ring": recipes.pytorch(model)}
+    steps |= {"ring, compiled": recipes.pytorch(model, compiles=True), "AutoSP": recipes.autosp(model)}
+    peer_names = list(steps)[1:]
+    steps = warmed(steps | {"one rank": recipes.one_rank(model)}, model, device)
+    table = Table("llama", "tokens", "ours", *peer_names, "one rank", "efficiency")
+    for length in lengths:
+        calls = {name: functools.partial(step, *recipes.batch(length, device)) for name, step in steps.items()}
+        times = race(calls | {"one rank": harness.alone(calls["one rank"])}, _agree, is_warm=True)
+        efficiency = times["one rank"] / times["ours"] / dist.get_world_size()
+        cells = (_cell(times, name) for name in peer_names)
+        table.row(length, seconds(times["ours"]), *cells, seconds(times["one rank"]), f"{efficiency:.2f}")
+    table.finish()
+
+
+def masks(device, lengths):
+    table, window = Table("llama-masks", "mask", "tokens", "ours", "all-gather, masked SDPA"), 512
+    for mask in ("documents", "window"):
+        torch.compiler.reset()
+        model = recipes.llama(device, window=window if mask == "window" else None)
+        ours = warmed({"ours": recipes.ours(model)}, model, device, mask == "documents")["ours"]
+        for length in lengths:
+            inputs = recipes.batch(length, device, mask == "documents")
+            reach = inputs[1][0] if mask == "documents" else torch.full([length], window - 1, device=device)
+            masked = peers.masked(lambda q, kv, reach=reach: (kv <= q) & (q - kv <= reach[q]), length, device)
+            steps = {"ours": ours, "theirs": recipes.pytorch(model, masked)}
+            times = race({name: functools.partial(step, *inputs) for name, step in steps.items()}, _agree, is_warm=True)
+            table.row(mask, length, seconds(times["ours"]), _cell(times, "theirs"))
+    table.finish()
+
+
+def memory(device, lengths):
+    """PyTorch's recipe runs the two shortest lengths. So does a deeper model, in which the logits matter less."""
+    table = Table("memory", "layers", "tokens", "ours", "ring", "ring, compiled")
+    for layers, our_lengths in ((2, lengths), (12, [length // 2 for length in lengths[:2]])):
+        torch.compiler.reset()
+        model = recipes.llama(device, layers, vocabulary=32768)
+        steps = {"ours": recipes.ours(model), "ring": recipes.pytorch(model)}
+        steps = warmed(steps | {"ring, compiled": recipes.pytorch(model, compiles=True)}, model, device)
+        for length in our_lengths:
+            results, cells = {}, dict.fromkeys(steps, "-")
+            for name in steps if length in our_lengths[:2] else ["ours"]:
+                call = functools.partial(steps[name], *recipes.batch(length, device))
+                results[name], peak = harness.peak_bytes(call, device)
+                cells[name] = f"{peak / 2**20:.0f} MiB"
+                table.point(f"{name}, {layers} layers", length, peak / 2**20)
+            _agree(results)
+            table.row(layers, length, *cells.values())
+    table.finish("peak MiB per rank")
+
+
+if __name__ == "__main__":
+    harness.main(
+        __doc__,
+        {
+            "causal": (causal, [2000, 8192, 32768]),
+            "masks": (masks, [8192, 20000]),
+            "memory": (memory, [4096, 8192, 20480, 40960]),
+        },
     )
-    ratios = (f"{times[name] / times['all ranks']:.2f}x" for name in ("eager", "one rank"))
-    harness.row(length, *(f"{x:.2f} s" for x in times.values()), *ratios)
-dist.destroy_process_group()

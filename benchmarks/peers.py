@@ -20,29 +20,38 @@ def _cpu_backward(grad_out, query, key, value, out, logsumexp, is_causal):
     return op(grad_out, query, key, value, out, logsumexp, 0.0, is_causal)
 
 
-def ring(q, k, v, upstream):
-    """Causal attention, forward and backward."""
-    group = dist.group.WORLD
-    if q.is_cuda:
-        forward, backward = (
-            aten._scaled_dot_product_flash_attention,
-            aten._scaled_dot_product_flash_attention_backward,
-        )
-    else:
-        forward, backward = aten._scaled_dot_product_flash_attention_for_cpu, _cpu_backward
-    out, lse, *rest = theirs._templated_ring_attention(group, 2, forward, q, k, v, is_causal=True)
-    names = "cum_seq_q", "cum_seq_k", "max_q", "max_k", "philox_seed", "philox_offset"
-    extra = dict(zip(names, rest), dropout_p=0.0) if rest else {}
-    grads = theirs._templated_ring_attention_backward(
-        group, 2, backward, upstream, "grad_out", q, k, v, out, lse, True, **extra
-    )
-    return out, *grads[:3]
+class Ring(torch.autograd.Function):
+    """Causal attention. PyTorch's public wrapper dispatches to these two functions, but only for its CUDA ops."""
+
+    @staticmethod
+    def forward(ctx, q, k, v):
+        op = aten._scaled_dot_product_flash_attention if q.is_cuda else aten._scaled_dot_product_flash_attention_for_cpu
+        out, lse, *rest = theirs._templated_ring_attention(dist.group.WORLD, 2, op, q, k, v, is_causal=True)
+        names = "cum_seq_q", "cum_seq_k", "max_q", "max_k", "philox_seed", "philox_offset"
+        ctx.extra = dict(zip(names, rest), dropout_p=0.0) if rest else {}
+        ctx.save_for_backward(q, k, v, out, lse)
+        return out
+
+    @staticmethod
+    def backward(ctx, grad):
+        op = aten._scaled_dot_product_flash_attention_backward if grad.is_cuda else _cpu_backward
+        arguments = dist.group.WORLD, 2, op, grad, "grad_out", *ctx.saved_tensors, True
+        return theirs._templated_ring_attention_backward(*arguments, **ctx.extra)[:3]
 
 
-def _all_gather(x):
-    parts = [torch.empty_like(x) for _ in range(dist.get_world_size())]
-    dist.all_gather(parts, x)
-    return torch.cat(parts, 2)
+class _AllGather(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        parts = [x.new_empty(x.shape) for _ in range(dist.get_world_size())]
+        dist.all_gather(parts, x.contiguous())
+        return torch.cat(parts, 2)
+
+    @staticmethod
+    def backward(ctx, grad):
+        """A reduce-scatter, in the form that is faster on gloo."""
+        parts = torch.stack(grad.chunk(dist.get_world_size(), 2)).contiguous()
+        dist.all_to_all_single(received := torch.empty_like(parts), parts)
+        return received.sum(0)
 
 
 def _gathered_positions(length, device):
@@ -52,19 +61,7 @@ def _gathered_positions(length, device):
 def masked(visible, length, device):
     """All-gathered K and V, and SDPA under this rank's rows of the mask. Building the mask is not timed."""
     mask = visible(positions(length, dist.get_rank(), device)[:, None], _gathered_positions(length, device))
-
-    def run(q, k, v, upstream):
-        tensors = [x.requires_grad_() for x in (q.detach(), _all_gather(k), _all_gather(v))]
-        out = F.scaled_dot_product_attention(*tensors, mask)
-        dq, *shared = torch.autograd.grad(out, tensors, upstream)
-        totals = []
-        for grad in shared:  # a reduce-scatter, in the form that is faster on gloo
-            parts = torch.stack(grad.chunk(dist.get_world_size(), 2))
-            dist.all_to_all_single(received := torch.empty_like(parts), parts)
-            totals.append(received.sum(0))
-        return out, dq, *totals
-
-    return run
+    return lambda q, k, v: F.scaled_dot_product_attention(q, *map(_AllGather.apply, (k, v)), mask, enable_gqa=True)
 
 
 def flex(visible, length, device):
@@ -72,4 +69,4 @@ def flex(visible, length, device):
     rows, columns = positions(length, dist.get_rank(), device), _gathered_positions(length, device)
     blocks = create_block_mask(lambda b, h, q, kv: visible(rows[q], columns[kv]), None, None, len(rows), length, device)
     compiled = torch.compile(flex_attention, dynamic=False)
-    return lambda q, k, v: compiled(q, _all_gather(k), _all_gather(v), block_mask=blocks)
+    return lambda q, k, v: compiled(q, *map(_AllGather.apply, (k, v)), block_mask=blocks)

@@ -1,19 +1,19 @@
-"""Bytes and balance counted from real plans, and the time that planning takes. Needs one process and no GPU.
+"""Counted bytes and modelled efficiency at scale, and the time that planning takes. --lengths gives the ranks.
 
 python benchmarks/plans.py
 """
 
 import functools
-import resource
 import time
 
 import torch
 import torch.nn.functional as F
-from harness import documents
-from transformers import LlamaConfig, LlamaForCausalLM
+from harness import Table, documents, main, seconds
 
 import cp_compile
+from cp_compile.attention.cost import Cost
 from cp_compile.attention.plan import Plan
+from cp_compile.attention.schedule import schedule
 
 HEADS, KV_HEADS, WIDTH = 32, 8, 128
 
@@ -42,31 +42,38 @@ def plan(mask, ranks, length, device, seed=0):
     return call, document
 
 
-print("Forward pass, 8192 tokens a rank. Documents: the worst of 5 draws.")
-print("| mask | ranks | speeds assumed | strategy | bytes / all-gather's | busiest / mean |\n" + "| --- " * 6 + "|")
-for mask, seeds in (("window", 1), ("documents", 5)):
-    for ranks in (8, 64):
-        for device, name in (("cpu", "CPU"), ("meta", "GPU")):
-            calls = [plan(mask, ranks, 8192 * ranks, device, seed)[0] for seed in range(seeds)]
-            everything = ranks * (ranks - 1) * 8192 * KV_HEADS * 2 * WIDTH * 2
-            share = max(sum(call.bytes_sent) / everything for call in calls)
-            names = " or ".join(sorted({call.strategy for call in calls}))
-            print(f"| {mask} | {ranks} | {name} | {names} | {share:.3f} | {max(x.imbalance for x in calls):.3f} |")
+def scale(_, sizes):
+    """Both passes of attention with the GPU speeds. The fixed strategies skip what the mask hides too."""
+    names = {"ring": "ring", "all_gather": "all-gather", "all_to_all": "Ulysses"}
+    table = Table("scale", "mask", "ranks", "auto takes", "auto", *names.values())
 
-print("\nPlanning 1,048,576 tokens on 64 ranks, with one rank's routes and tiles, on one thread")
-torch.set_num_threads(1)
-for mask in ("causal", "window", "documents"):
-    call, document = plan(mask, 64, 2**20, "meta")
-    begin = time.perf_counter()
-    steps = Plan(call.plan.call, [document] * len(call.plan.masking.operands)).steps
-    print(f"{mask}: {time.perf_counter() - begin:.2f} s ({call.strategy})")
+    def cell(cost):
+        sent = (cost.forward_bytes + cost.backward_bytes()).mean()
+        return f"{cost.efficiency:.2f}, {sent / 2**20:,.0f} MiB" + " (too large)" * (not cost.fits)
 
-print("\nexplain on the shape of Llama-3-8B")
-sizes = {"hidden_size": 4096, "intermediate_size": 14336, "num_attention_heads": HEADS, "num_key_value_heads": KV_HEADS}
-with torch.device("meta"):
-    llama = LlamaForCausalLM(LlamaConfig(vocab_size=128256, num_hidden_layers=32, use_cache=False, **sizes)).bfloat16()
-ids, begin = torch.zeros(1, 2**20, dtype=torch.long), time.perf_counter()
-print(cp_compile.explain(llama, input_ids=ids, labels=ids, world_size=64))
-print(
-    f"\n{time.perf_counter() - begin:.0f} s, peak {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20:.1f} GiB"
-)
+    for mask in ("causal", "window", "documents"):
+        for ranks in sizes:
+            report, _ = plan(mask, ranks, 8192 * ranks, "meta")
+            problem, call = report.plan.problem, report.plan.call
+            fixed = (Cost(schedule(name, problem), problem, call.widths, call.spec.machine) for name in names)
+            table.row(mask, ranks, report.strategy, *map(cell, (report.plan.cost, *fixed)))
+    table.finish()
+
+
+def planning(_, sizes):
+    """One rank's plan, with its routes and tiles, on one thread."""
+    torch.set_num_threads(1)
+    table = Table("planning", "ranks", "tokens", "causal", "window", "documents")
+    for ranks in sizes:
+        cells = []
+        for mask in ("causal", "window", "documents"):
+            report, document = plan(mask, ranks, 16384 * ranks, "meta")
+            begin = time.perf_counter()
+            assert Plan(report.plan.call, [document] * len(report.plan.masking.operands)).steps
+            cells.append(seconds(time.perf_counter() - begin))
+        table.row(ranks, f"{16384 * ranks:,}", *cells)
+    table.finish()
+
+
+if __name__ == "__main__":
+    main(__doc__, {"scale": (scale, [8, 64, 512]), "planning": (planning, [8, 64, 512])}, distributed=False)

@@ -1,13 +1,12 @@
 """Trains one step of each architecture on all ranks, and compares it with one device.
 
-torchrun --standalone --nproc-per-node 2 benchmarks/zoo.py [name ...]
+torchrun --standalone --nproc-per-node 2 benchmarks/zoo.py
 
 FLOPs are those of the matrix products, convolutions and attention in each rank's graphs, forward and
 backward. With a sharded share s, the P ranks together run s + (1 - s) P times what one rank alone does.
 """
 
 import math
-import sys
 import warnings
 from unittest import mock
 
@@ -76,15 +75,16 @@ def evaluate(name, group):
     return error, (group.size() - float(totals[1] / totals[0])) / (group.size() - 1), fallbacks
 
 
-if __name__ == "__main__":
-    harness.start()
+def zoo(device, _):
     warnings.simplefilter("ignore", cp_compile.ShardingWarning)
-    harness.header("architecture", "gradient error", "sharded FLOPs", "fallback gathers")
-    errors = []
-    for name in sys.argv[1:] or ARCHITECTURES:
+    table = harness.Table("zoo", "Architecture", "Error", "Sharded FLOPs", "Fallback gathers")
+    for name in ARCHITECTURES:
         error, share, fallbacks = evaluate(name, dist.group.WORLD)
         ops = ", ".join(sorted({x.op.split(".")[1] for x in fallbacks}))
-        harness.row(name, f"{error:.0e}", f"{share:.1%}", f"{len(fallbacks)} ({ops})" if fallbacks else 0)
-        errors.append(error)
-    dist.destroy_process_group()
-    sys.exit(not all(error < 1e-5 for error in errors))
+        table.row(name, f"{error:.0e}", f"{share:.1%}", f"{len(fallbacks)} ({ops})" if fallbacks else 0)
+        assert error < 1e-5
+    table.finish()
+
+
+if __name__ == "__main__":
+    harness.main(__doc__, {"zoo": (zoo, None)})

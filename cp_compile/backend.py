@@ -62,8 +62,8 @@ def backend(
     formulas = job.return_formulas()
     program, first_look = job.fingerprint() if job.is_parallel else 0, job.pipeline()
     if job.is_parallel:
-        # A first trace finds the sharded outputs. It also reports fallbacks when the caches are warm.
-        with boundaries.probed_outputs(module):
+        # A first trace, forward only, finds the sharded outputs. It also reports fallbacks when the caches are warm.
+        with boundaries.probed_outputs(module, forward_only=True):
             compiler.inspect(module, job.inputs, lambda joint: _run(first_look, joint, job, until="propagate"))
         boundaries.return_shards(module.graph, first_look.edges, group)
     module.recompile()
@@ -75,7 +75,11 @@ def backend(
         compiled = compiler.without_inductor(module, job.inputs, partition)
     else:
         compiled = compiler.with_inductor(
-            module, job.inputs, partition, repr((group, settings.strict, job.averaged, EQUATIONS)), theirs
+            module,
+            job.inputs,
+            partition,
+            repr((group, settings.strict, settings.chunk_logits, job.averaged, EQUATIONS)),
+            theirs,
         )
     if group.size > 1:
         _warn_if_sharding_stops(job)
@@ -83,7 +87,16 @@ def backend(
         return compiled
     group = group if job.is_parallel else Group()
     return CompiledGraph(
-        compiled, job.signature, job.averaged, first_look.edges, formulas, group, job.device, program, settings
+        compiled,
+        job.signature,
+        job.averaged,
+        first_look.edges,
+        formulas,
+        job.heads,
+        group,
+        job.device,
+        program,
+        settings,
     )
 
 

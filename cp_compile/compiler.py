@@ -46,7 +46,8 @@ def with_inductor(
     """`key` must name all that `run` depends on: the ranks of a machine share Inductor's disk cache."""
     theirs = options.get("joint_custom_pre_pass", internals.inductor_config.joint_custom_pre_pass)
     ours = {"joint_custom_pre_pass": _InductorPass(run, key, theirs), "use_joint_graph_passes": True}
-    return internals.compile_fx(module, inputs, config_patches=options | ours)  # type: ignore[return-value]
+    with internals.recomputing_cheap_values():
+        return internals.compile_fx(module, inputs, config_patches=options | ours)  # type: ignore[return-value]
 
 
 def without_inductor(module: GraphModule, inputs: Sequence[Any], run: JointPass) -> Callable[..., Any]:
@@ -66,7 +67,7 @@ def without_inductor(module: GraphModule, inputs: Sequence[Any], run: JointPass)
         decompositions=internals.select_decomp_table(),
         keep_inference_input_mutations=True,
     )
-    with internals.enable_python_dispatcher():
+    with internals.enable_python_dispatcher(), internals.recomputing_cheap_values():
         return compile_graph(module, inputs)
 
 

@@ -16,8 +16,9 @@ from cp_compile.agreement import fingerprint
 from cp_compile.attention.spec import Machine
 from cp_compile.collectives import Group
 from cp_compile.lazy_mask import LazyMask
+from cp_compile.logits import Head
 from cp_compile.options import Settings
-from cp_compile.passes import boundaries, crossing_masks
+from cp_compile.passes import boundaries, crossing_masks, heads
 from cp_compile.passes.capture import Preferences, capture
 from cp_compile.passes.capture.scores import name_of
 from cp_compile.passes.factors import Axes
@@ -27,7 +28,7 @@ from cp_compile.runtime import Input
 from cp_compile.sharded import ShardedTensor
 
 #: Settings that a graph has one of, even if a decorator within it sets them.
-_PER_GRAPH = ("mesh", "outputs", "compiler", "timeout", "gather_timeout")
+_PER_GRAPH = ("mesh", "outputs", "chunk_logits", "compiler", "timeout", "gather_timeout")
 
 
 def all_nodes(module: GraphModule) -> list[Node]:
@@ -78,6 +79,10 @@ class Job:
         # A finished inference call gives plain tensors, so that ``if rank == 0: save(out)`` works.
         is_finished = not any(self._trains) and internals.ends_in_return(module) and not takes_shards
         self._gathers_outputs = settings.outputs == "full" or (settings.outputs == "auto" and is_finished)
+        self.heads: dict[int, Head] = {}
+        if settings.chunk_logits and self.is_parallel:
+            self.heads = {} if self._gathers_outputs else heads.postpone_logits(module.graph, group.size)
+            heads.hoist_slices(module.graph, group.size)
 
     def _preferences(self, node: Node) -> tuple[str, str, Machine]:
         settings = dataclasses.replace(self.settings, **regions.options_at(node))
@@ -132,6 +137,8 @@ class Job:
                 not self._gathers_outputs and output < len(self._trains) and (anchored or self._trains[output])
             ),
             self.averaged,
+            self.settings.chunk_logits,
+            self.settings.compiler == "inductor",
         )
 
     def fingerprint(self) -> int:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import dataclasses
 import itertools
 from typing import Any
 
@@ -18,14 +17,17 @@ aten = torch.ops.aten
 
 
 class LazyTensor(Tensor):
-    """Aliases share `_contents`: a dataclass with the tensor `data`, which is the value itself once `is_whole`."""
+    """Aliases share `_contents`: a dataclass with the tensor `data`, which is the value itself once `is_whole`.
+
+    Its `like` has the dtype, the device and the order in memory.
+    """
 
     _contents: Any
     __torch_function__ = internals.no_torch_function
 
     @staticmethod
     def __new__(cls, contents: Any, shape: Any, strides: Any = None) -> Any:
-        data = contents.data
+        data = contents.like
         if strides is None:
             strides, step = [0] * data.ndim, 1
             for dim in reversed(dim_order(data)):
@@ -69,9 +71,8 @@ class LazyTensor(Tensor):
                 return result
             if torch.Tag.inplace_view in op.tags:  # the new shape is this tensor's alone, not its aliases'
                 first._become_whole()
-                first._contents = dataclasses.replace(
-                    first._contents, data=op(first._stored.detach(), *args[1:], **kwargs)
-                )
+                first._contents = copy.copy(first._contents)
+                first._contents.data = op(first._stored.detach(), *args[1:], **kwargs)
                 return internals.return_and_correct_aliasing(op, args, kwargs, first)
         if op.namespace == "c10d":  # collectives write to their operands, though their schemas do not say so
             pytree.tree_map_only(LazyTensor, LazyTensor._become_whole, args)

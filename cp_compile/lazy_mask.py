@@ -25,14 +25,15 @@ class Recipe:
     operands: Sequence[Tensor]
     is_whole: bool = False
 
+    @property
+    def like(self) -> Tensor:
+        return self.data
+
 
 class _Traceable(expr.Values):
-    """Python's indexing would read the value of an index that has no dimensions."""
-
-    def _compute(self, node: expr.Expr) -> Tensor:
-        if node.op == "load" and node.args:
-            return torch.ops.aten.index.Tensor(self.operands[node.value], self.indices(node)).to(node.dtype)
-        return super()._compute(node)
+    def indices(self, node: expr.Expr) -> tuple[Tensor, ...]:
+        """Indexing would read the value of an index that has no dimensions."""
+        return tuple(map(torch.atleast_1d, super().indices(node)))
 
 
 def evaluate(formula: str, operands: Sequence[Tensor], like: Tensor, shape: Sequence[Size]) -> Tensor:

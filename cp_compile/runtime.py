@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from cp_compile import averaging, lazy, lazy_mask, sharded
+from cp_compile import averaging, lazy, lazy_mask, logits, sharded
 from cp_compile import torch_internals as internals
 from cp_compile.agreement import Agreement
 from cp_compile.collectives import Group
@@ -38,6 +38,7 @@ class CompiledGraph:
     averaged: Sequence[int]
     edges: Mapping[int, Edge]
     formulas: Mapping[int, Formula]
+    heads: Mapping[int, logits.Head]
     group: Group
     device: torch.device
     program: int
@@ -52,10 +53,12 @@ class CompiledGraph:
         # DDP's graph splitting makes a first call on fake tensors, to learn the inputs of the next piece.
         is_alone = self.group.size == 1 or internals.is_faking()
         outputs, call = (list(self.compiled(*plain)), 0) if is_alone else self._run(args, plain)
-        count = len(outputs) - len(self.edges)
+        count, returned = len(outputs) - len(self.edges), list(outputs)
         for (number, edge), length in zip(self.edges.items(), outputs[count:]):
             place = edge, length.shape[0], self.group, f"{call}.{number}"
             outputs[number] = sharded.from_local(outputs[number], *place, self.settings.gather_timeout)
+        for number, head in self.heads.items():
+            outputs[number] = logits.postponed(head, outputs[number], returned[number], [args[i] for i in head.weights])
         for number, (text, operands) in self.formulas.items():
             outputs[number] = lazy_mask.from_outputs(outputs[number], text, [outputs[i] for i in operands])
             count -= len(operands)

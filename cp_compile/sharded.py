@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -55,6 +55,10 @@ class Contents:
     timeout: float
     is_whole: bool = False
     gathered: Tensor | None = None
+
+    @property
+    def like(self) -> Tensor:
+        return self.data
 
 
 class ShardedTensor(LazyTensor):
@@ -140,23 +144,37 @@ def _wrap(local: Tensor, like: Contents, shape: Any, suffix: str) -> ShardedTens
     return ShardedTensor(Contents(local, like.edge, like.group, like.identity + suffix, like.timeout), shape)
 
 
+class Place(NamedTuple):
+    """Where an output of a graph lies."""
+
+    edge: Edge
+    shard: Shard
+    group: Group
+    identity: str
+
+    @staticmethod
+    def of(x: ShardedTensor) -> Place:
+        return Place(x._contents.edge, x._shard(), x._contents.group, x._contents.identity)
+
+    def local_gradient(self, grad: Tensor) -> Tensor:
+        if not isinstance(grad, ShardedTensor):
+            check_gradients(self.group, grad.device, self.identity, [grad])
+        elif grad.__tensor_flatten__()[1] == (self.edge, self.group, False):
+            return grad._stored
+        return self.shard.take(grad._whole() if isinstance(grad, ShardedTensor) else grad, self.group.rank)
+
+
 class _FromLocal(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, local: Tensor, contents: Contents, length: int) -> ShardedTensor:
-        ctx.shard = ops.edge_shard(*contents.edge, length, contents.group.size)
-        ctx.place, ctx.identity = (contents.edge, contents.group, False), contents.identity
+        shard = ops.edge_shard(*contents.edge, length, contents.group.size)
+        ctx.place = Place(contents.edge, shard, contents.group, contents.identity)
         ctx.set_materialize_grads(False)
-        return _wrap(local, contents, ctx.shard.shape(local.shape, None), "")
+        return _wrap(local, contents, shard.shape(local.shape, None), "")
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None) -> tuple[Any, ...]:
-        if isinstance(grad, ShardedTensor):
-            if grad.__tensor_flatten__()[1] == ctx.place:
-                return grad._stored, None, None
-            grad = grad._whole()
-        elif grad is not None:
-            check_gradients(ctx.place[1], grad.device, ctx.identity, [grad])
-        return None if grad is None else ctx.shard.take(grad, ctx.place[1].rank), None, None
+        return None if grad is None else ctx.place.local_gradient(grad), None, None
 
 
 class _Stored(torch.autograd.Function):

@@ -88,6 +88,7 @@ class _Survey:
         on_cpu = device_of(module.graph).type == "cpu"
         job = Job(module, list(inputs), settings, self.group, self.group.size if on_cpu else _ACCELERATORS_PER_NODE)
         outputs = boundaries.outputs_of(module.graph)
+        examples = [job.heads[i].example if i in job.heads else value(x) for i, x in enumerate(outputs)]
         found: dict[str, Any] = {}
 
         def look(joint: Graph) -> None:
@@ -105,12 +106,12 @@ class _Survey:
             self.explanation.fallbacks += found["fallbacks"]
             self.explanation.activation_bytes += found["saved"]
             evaluate = _Evaluator(module.graph, known)
-            return [self._output(node, found["edges"].get(number), evaluate) for number, node in enumerate(outputs)]
+            edges = map(found["edges"].get, itertools.count())
+            return [self._output(*each, evaluate) for each in zip(outputs, examples, edges)]
 
         return run
 
-    def _output(self, node: Node, edge: boundaries.Edge | None, evaluate: _Evaluator) -> Any:
-        fake = value(node)
+    def _output(self, node: Node, fake: Any, edge: boundaries.Edge | None, evaluate: _Evaluator) -> Any:
         if not isinstance(fake, Tensor):
             return internals.hint(fake)
         known = None if fake.is_floating_point() else evaluate(node)

@@ -222,6 +222,11 @@ def lower_to_random(op: OpOverload) -> None:
     lowering.register_lowering(op, broadcast=True, type_promotion_kind=None)(pointwise)
 
 
+def recomputing_cheap_values() -> Any:
+    """Have the partitioner redo pointwise work for the backward pass even where a product reads the result."""
+    return torch._functorch.config.patch(ban_recompute_materialized_backward=False)
+
+
 def recompile_unless(holds: Callable[[], bool], description: str) -> None:
     """Add a guard to the frame that Dynamo is compiling."""
 
@@ -323,11 +328,30 @@ def cpu_has_native(dtype: torch.dtype) -> bool:
     return torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
 
 
+def onednn_linear(x: Tensor, weight: Tensor) -> Tensor:
+    """``x @ weight.T``."""
+    return torch.ops.mkldnn._linear_pointwise(x, weight, None, "none", [], "")
+
+
+def prefers_cudnn(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> bool:
+    """Whether SDPA would train these with cuDNN. It builds a kernel per shape, which a small one does not repay."""
+    if not q.is_cuda or min(q.shape[2], k.shape[2]) < 512:
+        return False
+    with torch.inference_mode(False), torch.enable_grad():
+        tensors = [x.new_empty(x.shape).requires_grad_() for x in (q, k, v)]
+        choice = torch._fused_sdp_choice(*tensors, is_causal=causal, enable_gqa=True)  # type: ignore[arg-type]
+    return choice == int(torch.nn.attention.SDPBackend.CUDNN_ATTENTION)
+
+
 def flash_forward(
     q: Tensor, k: Tensor, v: Tensor, causal: bool, mask: Tensor | None, scale: float
 ) -> tuple[Tensor, Tensor]:
     if q.is_cpu:
         return aten._scaled_dot_product_flash_attention_for_cpu(q, k, v, 0.0, causal, attn_mask=mask, scale=scale)
+    if prefers_cudnn(q, k, v, causal):
+        tensors = (x.contiguous() for x in (q, k, v))
+        out, lse = aten._scaled_dot_product_cudnn_attention(*tensors, None, True, 0.0, causal, scale=scale)[:2]
+        return out, lse.view(q.shape[:3])
     return aten._scaled_dot_product_flash_attention(q, k, v, 0.0, causal, scale=scale)[:2]
 
 
@@ -345,8 +369,13 @@ def flash_backward(
     if q.is_cpu:
         op = aten._scaled_dot_product_flash_attention_for_cpu_backward
         return op(grad_out, q, k, v, out, lse, 0.0, causal, attn_mask=mask, scale=scale)
-    state = q.new_empty(2, dtype=torch.uint64)  # read only under dropout
     lengths = None, None, q.shape[2], k.shape[2]
+    if prefers_cudnn(q, k, v, causal):
+        tensors = (x.contiguous() for x in (grad_out, q, k, v, out, lse[..., None]))
+        state = q.new_empty((), dtype=torch.int64)  # read only under dropout
+        op = aten._scaled_dot_product_cudnn_attention_backward
+        return op(*tensors, state, state, None, *lengths, 0.0, causal, scale=scale)
+    state = q.new_empty(2, dtype=torch.uint64)
     op = aten._scaled_dot_product_flash_attention_backward
     return op(grad_out, q, k, v, out, lse.contiguous(), *lengths, 0.0, causal, state, state[0], scale=scale)
 

@@ -7,6 +7,7 @@ The second command resumes the first. The global batch is fixed, so the losses d
 """
 
 import argparse
+import functools
 import os
 from pathlib import Path
 
@@ -45,10 +46,12 @@ def train(folder, cp, steps, length, layers=2):
     device = "cuda" if torch.cuda.is_available() else "cpu"
     mesh = init_device_mesh(device, (int(os.environ["WORLD_SIZE"]) // cp, cp), mesh_dim_names=("dp", "cp"))
     model, dp_cp = make_model(layers).to(device), cp_compile.join_meshes(mesh["dp"], mesh["cp"])
+    parallel = functools.partial(torch.compile, backend="cp", options={"mesh": mesh["cp"]})
     for number, layer in enumerate(model.model.layers):
-        model.model.layers[number] = fully_shard(checkpoint_wrapper(layer), mesh=dp_cp)
+        # Dynamo does not enter a checkpoint that it meets after FSDP2's hooks, so each is compiled by itself too.
+        model.model.layers[number] = fully_shard(parallel(checkpoint_wrapper(layer)), mesh=dp_cp)
     cp_compile.reduce_once(fully_shard(model, mesh=dp_cp))
-    compiled = torch.compile(model, backend="cp", options={"mesh": mesh["cp"]})
+    compiled = parallel(model)
     optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3)
 
     def state(step):

@@ -81,20 +81,23 @@ def unshared_outputs(graph: Graph) -> dict[int, Node]:
 
 
 @contextmanager
-def probed_outputs(module: GraphModule) -> Iterator[None]:
-    """Number the outputs that may leave as shards."""
+def probed_outputs(module: GraphModule, forward_only: bool = False) -> Iterator[None]:
+    """Number the outputs that may leave as shards. With none that needs a gradient, no backward pass is traced."""
     graph = module.graph
     outputs, output = outputs_of(graph), graph.output_node()
     probes = list(outputs)
     with graph.inserting_before(output):
         for number, node in unshared_outputs(graph).items():
             probes[number] = graph.call_function(ops.probe, (node, number))
+        added = set(probes) - set(outputs)
+        if forward_only:
+            probes = [graph.call_method("detach", (x,)) if is_tensor(old) else x for x, old in zip(probes, outputs)]
     output.args = (tuple(probes),)
     module.recompile()
     yield
     output.args = (tuple(outputs),)
-    for probe in set(probes) - set(outputs):
-        graph.erase_node(probe)
+    for node in sorted({*probes, *added} - set(outputs), reverse=True):
+        graph.erase_node(node)
 
 
 def keep_outputs_sharded(joint: Graph, sharding: Sharding, allowed: Callable[[int, bool], bool]) -> dict[int, Edge]:

@@ -27,6 +27,7 @@ _INHERITED = (
     *("stack_trace", "nn_module_stack", "source_fn_stack", "fwd_nn_module_stack", "seq_nr", "custom"),
     *("partitioner_tag", "autograd_backward", "recompute", "ac_graph_id"),
 )
+SIZE_QUERIES = (aten.sym_size, aten.sym_numel, aten.sym_stride, aten.sym_storage_offset)
 _SIZE_OPS: dict[Any, Callable[..., Any]] = {
     sympy.Add: operator.add,
     sympy.Mul: operator.mul,
@@ -120,6 +121,13 @@ def downstream(graph: Graph, sources: Iterable[Node]) -> set[Node]:
     return found
 
 
+def upstream(graph: Graph, ends: Iterable[Node]) -> set[Node]:
+    found = set(ends)
+    for node in reversed(graph.nodes):
+        found.update(node.all_input_nodes if node in found else ())
+    return found
+
+
 def has_hidden_writes(node: Node) -> bool:
     """Whether a Dynamo graph reaches the node's storage through ``.data``, which counts no versions."""
     exposed = node.graph.find_nodes(op="call_function", target=internals.data_attribute)
@@ -198,6 +206,14 @@ class Builder:
         return torch.fx.node.map_aggregate(
             args, lambda x: self._formula(formula(x)) if isinstance(x, torch.SymInt) else x
         )
+
+    def replace_size(self, query: Node) -> None:
+        """Have the readers of a tensor's size do without the tensor."""
+        size = self.sizes(value(query))
+        if size is not query:
+            for user in list(query.users):
+                user.args, user.kwargs = torch.fx.map_arg((user.args, user.kwargs), lambda x: size if x is query else x)
+            self.graph.erase_node(query)
 
     def _formula(self, size: Any) -> Node | int:
         if isinstance(size, int | sympy.Integer):

@@ -10,14 +10,14 @@ from torch.utils.checkpoint import CheckpointPolicy
 from cp_compile import ops
 from cp_compile.attention import ops as attention_ops
 from cp_compile.attention.spec import Spec
-from cp_compile.passes.nodes import Builder, arguments, downstream, is_tensor, tangents, value
+from cp_compile.passes.nodes import Builder, arguments, downstream, is_tensor, tangents, upstream, value
 from cp_compile.passes.propagate import size_in_bytes
 
 BUCKET_BYTES = 32 << 20
 #: A bucket with this much leaves ahead of a layer's attention, which can hide it.
 WORTH_HIDING = 1 << 20
 _ATTENTION = (attention_ops.attention, attention_ops.attention_backward)
-_COMMUNICATING = (*_ATTENTION, *ops.COLLECTIVES)
+COMMUNICATING = (*_ATTENTION, *ops.COLLECTIVES)
 
 
 def save(node: Node) -> None:
@@ -82,13 +82,11 @@ def chain_collectives(graph: Graph, has_empty_shards: bool) -> None:
 
     Inductor deletes what only an empty tensor reads. If that can happen, an output holds on to the chain.
     """
-    build, upstream = Builder(graph), tangents(graph)
+    build, gradients = Builder(graph), tangents(graph)
     ends = {*graph.output_node().all_input_nodes, *(node for node in graph.nodes if not node.users)}
-    forward = ends - downstream(graph, upstream)
-    for node in reversed(graph.nodes):
-        forward.update(node.all_input_nodes if node in forward else ())
+    forward = upstream(graph, ends - downstream(graph, gradients))
     last: dict[bool, Node] = {}
-    for node in [node for node in graph.nodes if node.target in _COMMUNICATING and arguments(node)["group"]]:
+    for node in [node for node in graph.nodes if node.target in COMMUNICATING and arguments(node)["group"]]:
         is_forward, token = node in forward, None
         if is_forward in last:
             previous = last[is_forward]
@@ -96,7 +94,7 @@ def chain_collectives(graph: Graph, has_empty_shards: bool) -> None:
                 token = build.item(previous, len(value(previous)) - 1)
         elif not is_forward:
             with build.before(node):
-                token = build(ops.token_after, upstream[0])
+                token = build(ops.token_after, gradients[0])
         node.update_arg(list(arguments(node)).index("token"), token)
         last[is_forward] = node
         if is_forward:

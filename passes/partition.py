@@ -13,6 +13,7 @@ from cp_compile import torch_internals as internals
 from cp_compile.layout import Layout, Shard, formula
 from cp_compile.passes.factors import SUM, Partial, Placement, Split, is_same_axis, results_of
 from cp_compile.passes.nodes import (
+    SIZE_QUERIES,
     arguments,
     aten,
     downstream,
@@ -24,14 +25,13 @@ from cp_compile.passes.nodes import (
     view_source,
     with_operands,
 )
-from cp_compile.passes.propagate import SIZE_QUERIES, Sharding
+from cp_compile.passes.propagate import Sharding
 from cp_compile.passes.shard_builder import ShardBuilder
 
 
 def partition(graph: Graph, sharding: Sharding) -> None:
     rewrite = _Rewrite(graph, sharding)
-    originals = list(graph.nodes)
-    for node in originals:
+    for node in list(graph.nodes):
         if node.op in ("call_function", "output"):
             with rewrite.build.before(node):
                 rewrite.visit(node)
@@ -68,10 +68,7 @@ class _Rewrite:
             if results := self.local.get(source):
                 self._define(node, results[number] if isinstance(results, list) else self.build.item(results, number))
         elif packet(node) in SIZE_QUERIES and operands[0] in self.local:
-            size = self.build.sizes(value(node))
-            for user in list(node.users):
-                user.args, user.kwargs = torch.fx.map_arg((user.args, user.kwargs), lambda x: size if x is node else x)
-            self.graph.erase_node(node)
+            self.build.replace_size(node)
         elif packet(node) is aten._assert_tensor_metadata:
             self.graph.erase_node(node)
         elif split and node.target in (ops.to_local, ops.probe):

@@ -12,6 +12,7 @@ from cp_compile import torch_internals as internals
 from cp_compile.collectives import Group
 from cp_compile.passes.boundaries import Edge, keep_outputs_sharded
 from cp_compile.passes.canonical import canonicalize
+from cp_compile.passes.chunking import chunk_logits
 from cp_compile.passes.gradients import defer_sums, overlap_sums, sink_readers
 from cp_compile.passes.masks import lift_masks
 from cp_compile.passes.ordering import bucket_reductions, chain_collectives, share_digests
@@ -41,6 +42,9 @@ class Pipeline:
     may_stay_sharded: Callable[[int, bool], bool] = lambda output, is_anchored: False
     #: The inputs whose gradients something else averages over the group.
     averaged: Collection[int] = ()
+    chunks_logits: bool = True
+    #: Whether Inductor may compile the chunks.
+    fuses: bool = False
     sharding: Sharding | None = None
     edges: dict[int, Edge] = field(default_factory=dict)
     fallbacks: list[Fallback] = field(default_factory=list)
@@ -56,8 +60,9 @@ class Pipeline:
         graph.lint()
 
     def _steps(self) -> list[tuple[str, Callable[[Graph], None]]]:
+        chunking = [("chunk_logits", lambda graph: chunk_logits(graph, self.fuses))] if self.chunks_logits else []
         if self.group.size == 1:
-            return [("lift_masks", lift_masks), ("share_digests", share_digests)]
+            return [("lift_masks", lift_masks), *chunking, ("share_digests", share_digests)]
         return [
             ("lift_masks", lift_masks),
             ("canonicalize", canonicalize),
@@ -69,6 +74,7 @@ class Pipeline:
             ("sink_readers", sink_readers),
             ("bucket_reductions", bucket_reductions),
             ("overlap_sums", overlap_sums),
+            *chunking,  # each rank decides alone, so the messages must be settled by now
             ("chain_collectives", self._chain_collectives),
         ]
 

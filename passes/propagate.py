@@ -18,6 +18,7 @@ from cp_compile.passes.factors import SUM, Axes, Offer, Partial, Placement, Spli
 from cp_compile.passes.lookup_rules import Lookup
 from cp_compile.passes.masks import forward_of
 from cp_compile.passes.nodes import (
+    SIZE_QUERIES,
     aten,
     downstream,
     nominal,
@@ -40,7 +41,6 @@ _COSTLY = (aten.mm, aten.bmm, aten.addmm, aten.baddbmm, aten._grouped_mm, aten.c
 _MOVES = (*RESHAPES, aten.permute, aten.alias, aten.clone, aten.slice, prims.convert_element_type)
 #: Integers of up to this many per token, such as the experts chosen, are bookkeeping and not activations.
 _BOOKKEEPING = 64
-SIZE_QUERIES = (aten.sym_size, aten.sym_numel, aten.sym_stride, aten.sym_storage_offset)
 #: Ops that read no values, or need a whole tensor because the caller does.
 _NOT_FALLBACKS = (*SIZE_QUERIES, aten._assert_tensor_metadata, aten.copy_, ops.probe.overloadpacket)
 

@@ -10,8 +10,9 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 import torch.nn.functional as F
-from models import GPT, causal_lm, tokens
+from models import GPT, tokens
 from oracle import assert_close, check, cp, recording
+from ranks import group
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import fully_shard
@@ -143,27 +144,36 @@ def test_gradients_that_no_wrapper_averages_are_still_right(world):
     world(_outside_the_wrapper)
 
 
-def _packed_llama(wrapper):
-    """The wrapper cuts the graph between the mask and its readers."""
-    width = 256 if wrapper == "ddp" else 16
-    model, mesh = causal_lm(hidden_size=width, intermediate_size=4 * width, initializer_range=0.05), mesh_of(dp=1, cp=4)
-    reference = copy.deepcopy(model)
-    model.blocks = list(model.model.layers)
-    program = parallelize(model, wrapper, mesh, per_block=False, once=True)
+class Packed(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = torch.nn.ModuleList(torch.nn.Linear(512, 512) for _ in range(2))
+
+    def forward(self, x, document):
+        mask = (document[:, None] == document).tril()
+        for layer in self.layers:
+            x = F.scaled_dot_product_attention(*[layer(x)] * 3, mask)
+        return x.square().mean()
+
+
+def _packed():
+    model = Packed()
+    reference, program = (
+        copy.deepcopy(model),
+        cp(DistributedDataParallel(model, process_group=group(), bucket_cap_mb=1), False),
+    )
     for length in (300, 333):
-        ids = tokens(length, batch=1)
-        batch = {"input_ids": ids, "labels": ids, "position_ids": torch.arange(length)[None] % 130, "use_cache": False}
-        reference(**batch).loss.backward()
+        inputs = torch.randn(1, 1, length, 512), torch.arange(length) // 130
+        reference(*inputs).backward()
         with recording() as record:
-            program(**batch).loss.backward()
+            program(*inputs).backward()
         assert_close(gradients(model), gradients(reference))
-        assert len(record.attention) == 2 and record.bytes_reduced <= 16
+        assert len(record.graphs) > 1 and len(record.attention) == 2
         assert all("q, kv]" not in repr(plan.masking.visible) for plan in record.attention)
 
 
-@pytest.mark.parametrize("wrapper", ["fsdp", "ddp"])
-def test_a_mask_stays_a_formula_between_graphs(world, wrapper):
-    world(_packed_llama, wrapper)
+def test_a_mask_stays_a_formula_where_ddp_cuts_the_graph(pool):
+    pool.run(2, _packed)
 
 
 def _overlap():

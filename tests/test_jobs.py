@@ -1,5 +1,6 @@
 """Whole training jobs: the examples, two nodes under torchrun, and a long run."""
 
+import ctypes
 import gc
 import os
 import signal
@@ -32,7 +33,8 @@ def _fsdp_example(folder, cp_size, steps):
 
     with launched(), recording() as record:
         losses = [loss for _, loss in train_fsdp.train(folder, cp_size, steps, length=256, layers=1)]
-    assert {plan.call.group.size for plan in record.attention} == {cp_size} and record.bytes_reduced < 100
+    assert {plan.call.group.size for plan in record.attention} == {cp_size}
+    assert record.bytes_reduced < 100, record.bytes_reduced
     assert all("q, kv]" not in repr(plan.masking.visible) for plan in record.attention)  # no dense mask
     return losses
 
@@ -147,8 +149,9 @@ def _long_run():
         found.backward()
         optimizer.step()
         optimizer.zero_grad()
-        if step in (100, 499):
+        if step in (250, 499):  # by then, torch has filled its own bounded caches
             gc.collect()
+            ctypes.CDLL(None).malloc_trim(0)
             sizes.append((sys.getallocatedblocks(), psutil.Process().memory_info().rss))
     (blocks, resident), (later_blocks, later_resident) = sizes
     assert later_blocks - blocks < 2000 and later_resident - resident < 8 << 20, sizes

@@ -22,7 +22,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from cp_compile import expr
 from cp_compile.expr import KV, ROW, TRUE, B, H, Q, apply, cast, load
-from cp_compile.kernels import fusion, matmul
+from cp_compile.kernels import aten, cpu_race, fusion, matmul
 from cp_compile.kernels.interface import Kind, Tiles
 
 CPU = torch.device("cpu")
@@ -50,6 +50,19 @@ def test_any_division_of_batch_and_heads(heads_at_once, monkeypatch):
     score = apply("add", SCORE, load(0, [B, H, KV], torch.float32))
     case = replace(SMALL, batch=3, heads=6, kv_heads=2, first_head=1, dropout=0.2, score=score, learned=(0,))
     check(matmul, replace(case, operands=lambda: [torch.randn(3, 7, 40)]))
+
+
+@pytest.mark.parametrize("name", ["causal", "grouped_heads", "blind_rows", "dropout"])
+def test_onednn_products(name, monkeypatch):
+    monkeypatch.setattr(matmul, "CPU_SCORES", 1)
+    check(cpu_race.onednn_tiles, CASES[name], CPU)
+
+
+@pytest.mark.parametrize(("lead", "tiles", "wins"), [(1.2, 0.1, False), (2.0, 1.1, False), (2.0, 0.7, True)])
+def test_the_tiles_are_taken_where_they_are_faster(lead, tiles, wins, monkeypatch):
+    monkeypatch.setattr(cpu_race, "_seconds", lambda function: 1 / 7 / lead)
+    monkeypatch.setattr(cpu_race, "_trial", lambda kernel, *_: 1.0 if kernel is aten else tiles)
+    assert cpu_race.winner.__wrapped__(torch.float32, 8) is (cpu_race.onednn_tiles if wins else aten)
 
 
 def test_a_score_that_ignores_the_keys():

@@ -64,36 +64,51 @@ class Cost:
         if problem.queries.owners is None:  # every rank gets every partial result
             self.forward_bytes += (problem.ranks - 1) * problem.heads * q_length * self._out
 
-        by_round = [self._kv_bytes * (plan.rounds == number) for number in range(self.rounds)]
-        largest = max(x.sum(1).max() for x in by_round)
+        largest = self._by_round(self._kv_bytes).max()
         at_once = min(self._kv_bytes.sum(1).max(), 2 * largest // len(reads))
         self.visiting_bytes = int(self._queries.sum(1).max() * (self._q + self._out) + at_once)
         own = q_length * problem.heads * (self._q + self._out) + kv_length * problem.kv_heads * kv
         self.fits = bool(self.visiting_bytes * problem.ranks <= MEMORY_LIMIT * own)
-        self.seconds = self._seconds(by_round)
+        self.seconds = self._seconds()
 
     def backward_bytes(self, has_lse_gradient: bool = False, row_gradient_bytes: int = 0) -> np.ndarray:
         upstream = self._widths.bytes_of(2 * self._widths.value, 1 + has_lse_gradient)
         gradients = self._queries * self._q + self._rows * row_gradient_bytes + self._kv_bytes
         return self._outward + self._queries.sum(0) * upstream + gradients.sum(1)
 
-    def _transfer(self, volume: np.ndarray) -> float:
-        machine, node = self._machine, np.arange(self._problem.ranks) // self._problem.ranks_per_node
-        time = volume / np.where(node[:, None] == node, machine.intra_node_bandwidth, machine.inter_node_bandwidth)
-        return max(time.sum(0).max(), time.sum(1).max()) + _EXCHANGES * machine.latency if volume.any() else 0.0
+    @property
+    def efficiency(self) -> float:
+        """The share of the modelled time in which the average rank computes."""
+        return float(self.pairs.mean() * self._seconds_per_pair / self.seconds)
 
-    def _seconds(self, kv_by_round: list[np.ndarray]) -> float:
-        plan, stages = self.schedule, len(self.schedule.stages)
-        rate = _PRODUCTS * (self._widths.key + self._widths.value) / self._machine.flops
-        work = np.array([(plan.work * (plan.rounds == i) * self._heads).sum(1) for i in range(self.rounds)]) * rate
+    @property
+    def _seconds_per_pair(self) -> float:
+        return _PRODUCTS * (self._widths.key + self._widths.value) / self._machine.flops
+
+    def _by_round(self, values: np.ndarray, axis: int = 0) -> np.ndarray:
+        """Sums ``(taker, owner)`` to ``(round, taker)``, or with `axis` 1 to ``(round, owner)``."""
+        ranks = len(values)
+        slots = self.schedule.rounds * ranks + np.expand_dims(np.arange(ranks), 1 - axis)
+        return np.bincount(slots.ravel(), values.ravel(), self.rounds * ranks).reshape(self.rounds, ranks)
+
+    def _wire_time(self, volume: np.ndarray) -> np.ndarray:
+        machine, node = self._machine, np.arange(self._problem.ranks) // self._problem.ranks_per_node
+        return volume / np.where(node[:, None] == node, machine.intra_node_bandwidth, machine.inter_node_bandwidth)
+
+    def _transfer(self, taking: np.ndarray, giving: np.ndarray) -> float:
+        return max(taking.max(), giving.max()) + _EXCHANGES * self._machine.latency if taking.any() else 0.0
+
+    def _seconds(self) -> float:
+        stages = len(self.schedule.stages)
+        work = self._by_round(self.schedule.work * self._heads) * self._seconds_per_pair
         # A round's keys arrive during the round before it, so a rank can be one round ahead of the others.
-        moves = [self._transfer(3 * volume) for volume in kv_by_round]
+        keys = self._wire_time(3 * self._kv_bytes)
+        moves = list(map(self._transfer, self._by_round(keys), self._by_round(keys, 1)))
         busy = sum(work[i : i + 2].sum(0).max() for i in range(0, self.rounds, 2))
         busy += sum(max(0.0, move - before.max()) for move, before in zip(moves[1:], work))
         # Of several stages, only one waits for its queries and first keys.
-        start = moves[0] + self._transfer(
-            3 * (self._queries * (self._q + self._out) + self._rows * self._widths.row_bytes)
-        )
+        queries = self._wire_time(3 * (self._queries * (self._q + self._out) + self._rows * self._widths.row_bytes))
+        start = moves[0] + self._transfer(queries.sum(1), queries.sum(0))
         waits = start / stages + (stages - 1) * _EXCHANGES * self._machine.latency
         return float(waits + max(busy, start - start / stages))
 

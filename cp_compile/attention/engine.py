@@ -99,6 +99,7 @@ class Attention:
             spec.scale * parts.factor, plan.predicate, parts.score, operands, self.call.scalars, 0, spec.dropout, seed
         )
         self.level: Tensor | None = None
+        self._is_divided = self.call.group.size > 1
         if plan.sunk_rows is not None:
             self._level_sunk_rows(plan.sunk_rows)
         reads = expr.loads(self.scoring.mask, self.scoring.score)
@@ -156,7 +157,7 @@ class Attention:
                 at_home = self._stays(self.plan.steps[step].queries, q, self.q)
                 partial = result if at_home else _Softmax(q, width)
             if tiles:
-                kernel = choose(self.call.spec.kernel, q, v, tiles, scoring, needs_lse_grad=False)
+                kernel = choose(self.call.spec.kernel, q, v, tiles, scoring, False, self._is_divided)
                 for piece in kernel.forward(q, k, v, tiles, scoring):
                     partial.merge((piece.batch, ALL, piece.rows), piece.out, piece.lse)
             if self.queries.leaves(step) and not at_home:
@@ -198,7 +199,7 @@ class Attention:
                 dk, dv = grads[1:] if k_at_home else (torch.zeros_like(x, dtype=dtype) for x in (k, v))
             if tiles:
                 known = Upstream(rest[0], rest[1], rest[2], rest[3] if len(extra) > 3 else None)
-                kernel = choose(self.call.spec.kernel, q, v, tiles, scoring, needs_lse_grad=len(extra) > 3)
+                kernel = choose(self.call.spec.kernel, q, v, tiles, scoring, len(extra) > 3, self._is_divided)
                 for piece in kernel.backward(q, k, v, known, tiles, scoring, targets):
                     dq[piece.batch, :, piece.rows] += piece.dq
                     dk[piece.batch, :, piece.columns] += piece.dk

@@ -17,8 +17,9 @@ from torch import Tensor
 from cp_compile import expr
 from cp_compile.kernels import softmax
 from cp_compile.kernels.fusion import Step, run_fused
-from cp_compile.kernels.interface import ALL, Gradients, Kind, Output, Scoring, Tiles, Upstream
+from cp_compile.kernels.interface import ALL, TILE, Gradients, Kind, Output, Scoring, Tiles, Upstream
 from cp_compile.kernels.softmax import AXES, Rule
+from cp_compile.torch_internals import onednn_linear
 
 #: The most blocks of queries, and of keys, in a rectangle. Rows of 1024 scores would collide in the cache.
 HEIGHT, WIDTH = 8, 5
@@ -29,8 +30,8 @@ FUSE_FROM = 2**23
 
 
 @torch.no_grad()
-def forward(q: Tensor, k: Tensor, v: Tensor, tiles: Tiles, scoring: Scoring) -> Iterator[Output]:
-    call = _Call(q, k, v, tiles, scoring)
+def forward(q: Tensor, k: Tensor, v: Tensor, tiles: Tiles, scoring: Scoring, onednn: bool = False) -> Iterator[Output]:
+    call = _Call(q, k, v, tiles, scoring, onednn)
     plain = Rule(expr.var("score", call.dtype))
     for area in call.rectangles():
         queries = q[area.batch, :, area.rows]
@@ -49,7 +50,7 @@ def forward(q: Tensor, k: Tensor, v: Tensor, tiles: Tiles, scoring: Scoring) -> 
             torch.sum(scores, 3, keepdim=True, out=total[:, heads])
             if scoring.dropout:
                 call.run(softmax.drop, plain._replace(dropout=True), area, heads, score=scores)
-            _matmul(out[:, heads], scores, value)
+            call.matmul(out[:, heads], scores, value)
         out /= total.clamp_min(1)  # the peak's own weight is 1, if the row sees a key
         yield Output(area.batch, area.rows, out, (peak + total.log()).squeeze(3))
 
@@ -63,9 +64,10 @@ def backward(
     tiles: Tiles,
     scoring: Scoring,
     operand_grads: Mapping[int, Tensor],
+    onednn: bool = False,
 ) -> Iterator[Gradients]:
     wanted = tuple(node for node in expr.loads(scoring.score) if node.value in operand_grads)
-    call = _Call(q, k, v, tiles, scoring)
+    call = _Call(q, k, v, tiles, scoring, onednn)
     for area in call.rectangles():
         queries = q[area.batch, :, area.rows]
         keys, values = (x[area.batch, :, area.columns] for x in (k, v))
@@ -85,26 +87,15 @@ def backward(
             for node, index, term in zip(wanted, terms[::2], terms[1::2]):
                 operand_grads[node.value].view(-1).index_add_(0, index.flatten(), term.flatten())
             add = heads.start % call.group_size > 0
-            _matmul(dq[:, heads], grads, key, scoring.scale)
-            _sum_over_queries(dk[:, groups], grads, query, scoring.scale, add)
-            _sum_over_queries(dv[:, groups], scores, grad_out, 1.0, add)
+            call.matmul(dq[:, heads], grads, key, scoring.scale)
+            call.sum_over_queries(dk[:, groups], grads, query, scoring.scale, add)
+            call.sum_over_queries(dv[:, groups], scores, grad_out, 1.0, add)
         yield Gradients(area.batch, area.rows, area.columns, dq, dk, dv)
 
 
 def _stack(x: Tensor, like: Tensor) -> Tensor:
     """A matrix for each key head of `like`: the rows of all its query heads, one head below the other."""
     return x.view(like.shape[0] * like.shape[1], -1, x.shape[3])
-
-
-def _matmul(out: Tensor, x: Tensor, keys: Tensor, scale: float = 1.0) -> Tensor:
-    """Sets `out` to ``scale * x @ keys``, each head of `x` with its key head."""
-    _stack(out, keys).baddbmm_(_stack(x, keys), keys.flatten(0, 1), beta=0, alpha=scale)
-    return out
-
-
-def _sum_over_queries(out: Tensor, x: Tensor, y: Tensor, scale: float, add: bool) -> None:
-    """Sets `out` to ``scale * x.mT @ y``, summed over the query heads of each key head, or adds that."""
-    _stack(out, out).baddbmm_(_stack(x, out).mT, _stack(y, out), beta=add, alpha=scale)
 
 
 class _Rectangle(NamedTuple):
@@ -154,7 +145,8 @@ def _length(span: slice) -> int:
 class _Call:
     """What one call's rectangles share: the division of the work, the buffers and the step's inputs."""
 
-    def __init__(self, q: Tensor, k: Tensor, v: Tensor, tiles: Tiles, scoring: Scoring) -> None:
+    def __init__(self, q: Tensor, k: Tensor, v: Tensor, tiles: Tiles, scoring: Scoring, onednn: bool) -> None:
+        self.onednn = onednn
         if _cover not in tiles.derived:
             tiles.derived[_cover] = _cover(tiles)
         self.cover: list[_Rectangle] = tiles.derived[_cover]
@@ -170,7 +162,8 @@ class _Call:
 
     def _heads_at_once(self, area: _Rectangle) -> int:
         rows, columns = (max(_length(span), self.width) for span in (area.rows, area.columns))
-        return max(1, self.budget // (rows * columns))
+        heads = max(1, self.budget // (rows * columns))
+        return min(heads, self.group_size) if self.onednn and rows * columns >= 4 * TILE**2 else heads
 
     def rectangles(self) -> Iterator[_Rectangle]:
         """The cover, with several samples to a rectangle only where all their heads fit at once."""
@@ -192,10 +185,30 @@ class _Call:
     def dots(self, name: str, x: Tensor, keys: Tensor, scale: float) -> Tensor:
         """``scale * x @ keys.mT``, in the buffer `name`. Fresh memory would cost page faults."""
         shape = (*x.shape[:3], keys.shape[2])
+        if self._suits_onednn(keys):
+            return onednn_linear(x.flatten(0, 2) * scale, keys[0, 0]).view(shape)
         size = math.prod(shape)
         if name not in self.buffers or len(self.buffers[name]) < size:
             self.buffers[name] = x.new_empty(size)
-        return _matmul(self.buffers[name][:size].view(shape), x, keys.mT, scale)
+        return self.matmul(self.buffers[name][:size].view(shape), x, keys.mT, scale)
+
+    def _suits_onednn(self, keys: Tensor) -> bool:
+        return self.onednn and keys.shape[:2] == (1, 1)
+
+    def matmul(self, out: Tensor, x: Tensor, keys: Tensor, scale: float = 1.0) -> Tensor:
+        """Sets `out` to ``scale * x @ keys``, each head of `x` with its key head."""
+        if self._suits_onednn(keys):
+            return torch.mul(onednn_linear(x.flatten(0, 2), keys[0, 0].T).view(out.shape), scale, out=out)
+        _stack(out, keys).baddbmm_(_stack(x, keys), keys.flatten(0, 1), beta=0, alpha=scale)
+        return out
+
+    def sum_over_queries(self, out: Tensor, x: Tensor, y: Tensor, scale: float, add: bool) -> None:
+        """Sets `out` to ``scale * x.mT @ y``, summed over the query heads of each key head, or adds that."""
+        if self._suits_onednn(out):  # it would copy a transposed first operand
+            product = onednn_linear(y.flatten(0, 2).T.contiguous(), x.flatten(0, 2).T).T
+            (out if add else out.zero_()).add_(product, alpha=scale)
+        else:
+            _stack(out, out).baddbmm_(_stack(x, out).mT, _stack(y, out), beta=add, alpha=scale)
 
     def run(self, step: Step, rule: Rule, area: _Rectangle, heads: slice, **own: Tensor) -> Sequence[Tensor]:
         """Runs `step` on the tensors `own`, and on those that `rule` reads."""

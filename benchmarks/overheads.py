@@ -1,0 +1,114 @@
+"""What the backend costs beside the model's own work: checks and plans, compiling, and generating.
+
+torchrun --standalone --nproc-per-node 2 benchmarks/overheads.py
+"""
+
+import collections
+import functools
+import os
+import statistics
+import tempfile
+import time
+from unittest import mock
+
+import harness
+import recipes
+import torch
+from harness import Table, seconds, timed
+from torch._dynamo.utils import counters
+
+from cp_compile import runtime, sharded
+from cp_compile.attention import ops, plan
+
+
+def step(device, lengths):
+    """Every step makes its plan afresh, as it does when each batch has other documents."""
+    table = Table("overheads", "mask", "tokens", "step", "checks and wrappers", "planning", "share")
+    spent, model = collections.Counter(), recipes.llama(device)
+
+    def clocked(name, function, sign=1):
+        def run(*args):
+            begin, result = time.perf_counter(), function(*args)
+            spent[name] += sign * (time.perf_counter() - begin)
+            return result
+
+        return run
+
+    call = runtime.CompiledGraph.__call__
+
+    def clocked_call(self, *args):
+        with mock.patch.object(self, "compiled", clocked("checks", self.compiled, -1)):
+            return clocked("checks", call)(self, *args)
+
+    with (
+        mock.patch.object(runtime.CompiledGraph, "__call__", torch.compiler.disable(clocked_call)),
+        mock.patch.object(sharded, "check_gradients", clocked("checks", sharded.check_gradients)),
+        mock.patch.object(ops, "plan_for", clocked("plans", ops.plan_for)),
+    ):
+        ours = recipes.ours(model)
+        for length in lengths:
+            for mask in ("causal", "documents"):
+                inputs, samples = recipes.batch(length, device, mask == "documents"), []
+                for _ in range(8):
+                    spent.clear()
+                    plan._slot.cache_clear()
+                    samples.append((timed(functools.partial(ours, *inputs))[1], spent["checks"], spent["plans"]))
+                whole, *parts = map(statistics.median, zip(*samples[1:]))
+                table.row(mask, length, *map(seconds, (whole, *parts)), f"{sum(parts) / whole:.1%}")
+    table.finish()
+
+
+def compiling(device, lengths):
+    """The first step, less a later one. Each rank compiles both in turn, with an empty cache of its own."""
+    table = Table("compiling", "layers", "cache", "Inductor", "ours", "ratio", "our graphs found in the cache")
+    inputs = recipes.batch(lengths[0], device)
+
+    def compile_once(backend, layers, folder):
+        torch.compiler.reset()
+        counters.clear()
+        with mock.patch.dict(os.environ, TORCHINDUCTOR_CACHE_DIR=f"{folder}/{backend}{layers}"):
+            torch._inductor.utils.clear_caches()
+            step = recipes.whole_batch(torch.compile(recipes.llama(device, layers, 8192), backend=backend))
+            (result, first), (_, later) = (timed(functools.partial(step, *inputs)) for _ in range(2))
+        return result, first - later, counters["inductor"]
+
+    with tempfile.TemporaryDirectory() as folder:
+        compile_once("cp", 1, folder)  # imports, and probes of the C++ compiler
+        for cache in ("cold", "warm"):
+            (expected, theirs, _), (found, ours, counts) = (compile_once(x, 32, folder) for x in ("inductor", "cp"))
+            harness.assert_same(found, expected)
+            hits, misses = counts["fxgraph_cache_hit"], counts["fxgraph_cache_miss"]
+            table.row(32, cache, seconds(theirs), seconds(ours), f"{ours / theirs:.2f}", f"{hits} of {hits + misses}")
+    table.finish()
+
+
+@torch.no_grad()
+def generation(device, lengths):
+    table = Table("generation", "prompt", "prefill, one device", "ours", "per token, one device", "ours")
+    model = recipes.llama(device).eval()
+    compiled = torch.compile(model, backend="cp", dynamic=True, options={"outputs": "sharded"})
+
+    def generate(model, ids, run):
+        cache, times, logits = None, [], []
+        for _ in range(16):
+            call = functools.partial(model, input_ids=ids, past_key_values=cache, use_cache=True, logits_to_keep=1)
+            out, elapsed = timed(run(call))
+            times.append(elapsed)
+            if out:
+                cache, ids, logits = out.past_key_values, out.logits.argmax(-1), [*logits, out.logits]
+        return logits, times[0], statistics.median(times[1:])
+
+    for length in [600, *lengths]:
+        ids = recipes.batch(length, device)[0]
+        (expected, *alone), (found, *ours) = generate(model, ids, harness.alone), generate(compiled, ids, lambda x: x)
+        if expected:
+            harness.assert_same(found, expected)
+        if length in lengths:
+            table.row(length, *map(seconds, (alone[0], ours[0], alone[1], ours[1])))
+    table.finish()
+
+
+if __name__ == "__main__":
+    harness.main(
+        __doc__, {"step": (step, [4096]), "compiling": (compiling, [512]), "generation": (generation, [2000, 16384])}
+    )

@@ -1,0 +1,54 @@
+"""Finds out, once per process, whether tiles of oneDNN products beat ATen's flash op on this processor.
+
+That op multiplies with MKL, which leaves the widest vectors of some processors unused.
+"""
+
+from __future__ import annotations
+
+import functools
+import timeit
+from collections.abc import Callable
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+
+from cp_compile import expr
+from cp_compile import torch_internals as internals
+from cp_compile.kernels import aten, matmul
+from cp_compile.kernels.interface import TILE, Kernel, Kind, Scoring, Tiles, Upstream
+
+#: The tiles reach about two thirds of their products' rate. Below this lead, compiling them for a race is wasted.
+LEAD = 1.5
+_PRODUCTS = 7  # two forward and five backward
+_ROWS, _COLUMNS = 4096, 2560
+
+onednn_tiles: Any = SimpleNamespace(
+    forward=functools.partial(matmul.forward, onednn=True), backward=functools.partial(matmul.backward, onednn=True)
+)
+
+
+def _seconds(function: Callable[[], Any]) -> float:
+    return min(timeit.repeat(function, number=1, repeat=3))
+
+
+def _trial(kernel: Kernel, dtype: torch.dtype, width: int, rows: int, columns: int) -> float:
+    q, k = (torch.linspace(-1, 1, n * width, dtype=dtype, device="cpu").view(1, 1, n, width) for n in (rows, columns))
+    kinds = torch.full((1, rows // TILE, columns // TILE), Kind.FULL, dtype=torch.uint8, device="cpu")
+    positions = (torch.arange(n, device="cpu") for n in (rows, columns))
+    tiles = Tiles(*positions, range(0, rows + 1, TILE), range(0, columns + 1, TILE), kinds)  # type: ignore[call-arg]
+    scoring = Scoring(1 / width, expr.TRUE, expr.var("score", torch.float32))
+    upstream = Upstream(q, q, q.new_full(q.shape[:3], 8.0, dtype=torch.float32), None)
+    return _seconds(
+        lambda: [*kernel.forward(q, k, k, tiles, scoring), *kernel.backward(q, k, k, upstream, tiles, scoring, {})]
+    )
+
+
+@functools.cache
+def winner(dtype: torch.dtype, width: int) -> Kernel:
+    rows, columns = matmul.HEIGHT * TILE, matmul.WIDTH * TILE
+    q, k = (torch.ones(n, width, dtype=torch.float32, device="cpu") for n in (rows, columns))
+    products = _PRODUCTS * _seconds(lambda: internals.onednn_linear(q, k))
+    if _trial(aten, dtype, width, rows, columns) < LEAD * products:
+        return aten
+    return min((aten, onednn_tiles), key=lambda kernel: _trial(kernel, dtype, width, _ROWS, _COLUMNS))
