@@ -1,6 +1,7 @@
 """The Triton kernels compile for each card and fit it. No GPU is needed.
 
 Run as a script, this file compiles `BUILDS` and prints what it finds. The tests read that.
+With CP_COMPILE_SWEEP=1 they cover every candidate shape on sm_90, and more cards, which takes minutes.
 """
 
 import json
@@ -11,7 +12,7 @@ from dataclasses import replace
 
 import pytest
 import torch
-from kernel_cases import CAUSAL, DISTANCE, SCORE, SMALL, add_up, build, every_op, real
+from kernel_cases import CAUSAL, DISTANCE, SCORE, SMALL, WHOLE, add_up, build, every_op, real
 from offline_card import SHARED_MEMORY, compile_for
 
 from cp_compile import expr
@@ -20,7 +21,9 @@ from cp_compile.kernels import flash
 from cp_compile.kernels.flash import shapes
 
 TENSOR_CORES = {80: "mma.sync", 90: "wgmma.mma_async", 100: "tcgen05.mma"}
-PREFETCH = "cp.async.cg"
+PREFETCH, TMA = "cp.async.cg", "cp.async.bulk.tensor"
+KERNELS = ("forward_kernel", "dq_kernel", "dkdv_kernel")
+SWEEP = os.environ.get("CP_COMPILE_SWEEP") == "1"
 TYPICAL = replace(SMALL, heads=4, kv_heads=2, width=128, dtype=torch.bfloat16)
 
 
@@ -45,18 +48,40 @@ DENSE_BIAS = replace(
     operands=lambda: [torch.ones(23, 40, dtype=torch.float64)],
 )
 
+_LONG = replace(WHOLE, heads=32, kv_heads=8, dtype=torch.bfloat16, grad_lse=False)
+_SAME_DOCUMENT = apply("eq", load(0, [Q], torch.int64), load(0, [KV], torch.int64))
+MASKS = {
+    "documents": replace(_LONG, mask=apply("and", CAUSAL, _SAME_DOCUMENT), operands=lambda: [torch.arange(256) // 200]),
+    "window": replace(_LONG, mask=apply("and", CAUSAL, apply("lt", DISTANCE, 100))),
+}
+HOPPER = {f"{mask} {width}": replace(MASKS[mask], width=width) for mask in MASKS for width in (64, 128)}
+if not SWEEP:
+    HOPPER = {"documents 128": HOPPER["documents 128"]}
+
 #: By name: the card, the case, and whether to compile the backward kernels too.
-BUILDS = {f"typical {card}": (card, TYPICAL, True) for card in TENSOR_CORES} | {
+BUILDS = {
+    "typical 80": (80, TYPICAL, True),
+    "typical 90": (90, TYPICAL, SWEEP),
+    "typical 100": (100, TYPICAL, SWEEP),
     "widest": (86, replace(TYPICAL, width=256), True),
     "unaligned": (80, replace(TYPICAL, width=40), False),
     "everything": (86, EVERYTHING, True),
     "dense bias": (86, DENSE_BIAS, False),
     "float32": (80, SMALL, False),
 }
+if SWEEP:
+    BUILDS |= {
+        "widest 90": (90, replace(TYPICAL, width=256), True),
+        "no descriptor": (90, replace(TYPICAL, width=100), True),
+        "everything 90": (90, replace(EVERYTHING, width=8), True),
+        "float32 90": (90, replace(WHOLE, width=64), True),
+        "typical 120": (120, TYPICAL, True),
+    }
 
 
 def main():
     found = {name: compile_for(*arguments) for name, arguments in BUILDS.items()}
+    found |= {name: compile_for(90, case, tune=SWEEP) for name, case in HOPPER.items()}
     torch.set_float32_matmul_precision("high")
     found["tf32"] = compile_for(*BUILDS["float32"])
     try:
@@ -74,18 +99,18 @@ def found():
     return json.loads(result.stdout.splitlines()[-1])
 
 
-def is_first_choice(name, launch):
-    card, case, _ = BUILDS[name]
-    return tuple(launch["shape"]) == shapes.choose(launch["kernel"], divmod(card, 10), case.dtype, case.width)[0]
+def candidates(kernel, card, case):
+    return shapes.candidates(kernel, divmod(card, 10), case.dtype, case.width)
 
 
 @pytest.mark.parametrize("name", BUILDS)
 def test_fits_shared_memory(found, name):
-    card, _, backward = BUILDS[name]
+    card, case, backward = BUILDS[name]
     assert len(found[name]) == (3 if backward else 1)
     for launch in found[name]:
         assert launch["shared"] <= SHARED_MEMORY[card] * 1024
-        assert is_first_choice(name, launch) == (name != "dense bias")
+        is_first_choice = tuple(launch["shape"]) == candidates(launch["kernel"], card, case)[0]
+        assert is_first_choice == (name != "dense bias")
 
 
 @pytest.mark.parametrize("card", TENSOR_CORES)
@@ -93,6 +118,17 @@ def test_typical_kernels_use_tensor_cores_prefetch_and_hardly_spill(found, card)
     for launch in found[f"typical {card}"]:
         assert {TENSOR_CORES[card], PREFETCH} <= set(launch["opcodes"])
         assert launch["spilled"] <= 64
+        assert (TMA in launch["opcodes"]) == (card >= 90)
+
+
+@pytest.mark.parametrize("name", HOPPER)
+def test_candidates_for_sm_90_use_wgmma_and_tma_and_never_spill(found, name):
+    count = None if SWEEP else 1
+    expected = [(kernel, shape) for kernel in KERNELS for shape in candidates(kernel, 90, HOPPER[name])[:count]]
+    assert [(launch["kernel"], tuple(launch["shape"])) for launch in found[name]] == expected
+    for launch in found[name]:
+        assert {TENSOR_CORES[90], TMA} <= set(launch["opcodes"]), launch
+        assert launch["spilled"] == 0, launch
 
 
 def test_rows_of_any_multiple_of_16_bytes_are_prefetched(found):

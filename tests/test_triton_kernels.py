@@ -3,6 +3,7 @@
 import inspect
 import math
 from dataclasses import replace
+from unittest import mock
 
 import pytest
 import torch
@@ -14,6 +15,7 @@ from kernel_cases import (
     DISTANCE,
     SCORE,
     SMALL,
+    WHOLE,
     Case,
     assert_matches,
     build,
@@ -28,7 +30,8 @@ from kernel_cases import (
 from cp_compile import expr
 from cp_compile.expr import FALSE, KV, TRUE, Q, apply, cast, const, load
 from cp_compile.kernels import flash
-from cp_compile.kernels.flash import codegen, launch, runs
+from cp_compile.kernels.flash import codegen, launch, runs, shapes, tuning
+from cp_compile.kernels.flash.shapes import Shape
 from cp_compile.kernels.interface import Kind, Scoring
 
 INF = math.inf
@@ -51,10 +54,87 @@ def test_head_widths(width, v_width):
     check(flash, replace(SMALL, width=width, v_width=v_width))
 
 
+@pytest.fixture
+def describe(monkeypatch):
+    """Records the descriptors that are made for sm_90."""
+    monkeypatch.setattr(launch, "_capability", lambda device: (9, 0))
+    monkeypatch.setattr(launch, "describe", mock.Mock(wraps=launch.describe))
+    return launch.describe
+
+
 @pytest.mark.parametrize("capability", [(8, 0), (9, 0)], ids=str)
-def test_programs_and_steps_that_split_a_tile(capability, monkeypatch):
+def test_programs_and_steps_that_split_a_tile(capability, describe, monkeypatch):
     monkeypatch.setattr(launch, "_capability", lambda device: capability)
     check(flash, replace(CASES["learned_biases"], dtype=torch.float16, dropout=0.2))
+    assert describe.called == (capability >= (9, 0))
+
+
+def test_masked_tiles_through_descriptors():
+    check(flash, replace(WHOLE, heads=2, width=24, v_width=40, dtype=torch.float16))
+
+
+@pytest.mark.parametrize(
+    ("layout", "described"),
+    [
+        pytest.param(CASES["grouped_heads"].layout, True, id="heads inside rows"),
+        pytest.param(lambda x: x[:, :1].expand_as(x), False, id="broadcast"),
+        pytest.param(lambda x: torch.cat([x, x], -1)[..., 1:17], False, id="odd address"),
+        pytest.param(lambda x: torch.cat([x, x[..., :1]], -1)[..., :16], False, id="odd stride"),
+    ],
+)
+def test_descriptors_need_aligned_strides(layout, described, describe):
+    check(flash, replace(SMALL, heads=2, kv_heads=2, dtype=torch.float16, layout=layout))
+    assert describe.called == described
+
+
+def test_what_follows_a_short_block_has_no_effect():
+    """The second block of each side is hidden from the first of the other, and holds NaN."""
+    near = apply("lt", apply("abs", DISTANCE), 100)
+    blocks = {"q_blocks": ((0, 9), (500, 20)), "kv_blocks": ((0, 30), (700, 20))}
+    case = replace(CASES["alibi"], heads=1, dtype=torch.float16, mask=near, **blocks)
+    problem = build(case)
+    expected = reference(problem, case.learned)
+    problem.q[:, :, 9:] = problem.grad_out[:, :, 9:] = problem.k[:, :, 30:] = problem.v[:, :, 30:] = math.nan
+    assert_matches(run_forward(flash, problem), expected, case.dtype)
+    assert_matches(run_backward(flash, problem, expected["out"], expected["lse"], case.learned), expected, case.dtype)
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    """Has launches of any size choose between two shapes, by a clock that finds the second faster."""
+
+    def bench(run, **_):
+        run()
+        return 1 / run.args[0].inner
+
+    monkeypatch.setattr(shapes, "candidates", lambda *_: [Shape(64, 32, 4, 1), Shape(32, 64, 4, 1)])
+    with mock.patch.multiple(tuning, LEAST_WORK=0, do_bench=mock.Mock(wraps=bench), _fastest={}):
+        yield tuning.do_bench
+
+
+def test_tuning_happens_once_and_leaves_gradients_and_dropout_alone(clock):
+    case = replace(CASES["alibi"], heads=1, dropout=0.3)
+    check(flash, case)
+    assert list(tuning._fastest.values()) == [Shape(32, 64, 4, 1)] * 3
+    check(flash, replace(case, q_blocks=((30, 16),), kv_blocks=((0, 33),)))
+    assert clock.call_count == 6
+
+
+def test_small_launches_and_deterministic_mode_are_not_tuned(clock):
+    with mock.patch.object(tuning, "LEAST_WORK", 2):
+        run_forward(flash, build(SMALL))
+    with mock.patch("torch.are_deterministic_algorithms_enabled", return_value=True):
+        run_forward(flash, build(SMALL))
+    assert not clock.called
+
+
+def test_tuning_skips_a_shape_that_does_not_fit(clock):
+    def run(shape):
+        if shape.inner > 32:
+            raise triton.OutOfResources(2, 1, "shared memory")
+
+    large, small = Shape(64, 64, 4, 1), Shape(64, 32, 4, 1)
+    assert tuning.fastest("signature", [large, small], run, ()) == small
 
 
 def test_runs_of_several_tiles():
@@ -103,9 +183,15 @@ def test_runs_end_at_short_blocks_and_at_changes_of_kind():
 
 def test_tile_lists_are_made_once(monkeypatch):
     problem = build(SMALL)
-    first = run_forward(flash, problem)
+
+    def both_passes():
+        results = run_forward(flash, problem)
+        return results | run_backward(flash, problem, **results)
+
+    first = both_passes()
     monkeypatch.delattr(runs, "list_runs")
-    torch.testing.assert_close(run_forward(flash, problem), first)
+    with mock.patch.dict(vars(problem.tiles), kinds=None):
+        torch.testing.assert_close(both_passes(), first)
 
 
 @pytest.mark.parametrize("change", [{"dtype": torch.float64}, {"width": 257}, {"v_width": 257}], ids=str)

@@ -1,20 +1,21 @@
-"""Builds the kernels' arguments and launches them, without waiting for the device."""
+"""Builds the kernels' arguments and launches them, without waiting for the device except to tune."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 import torch
-import triton
 import triton.language as tl
 from torch import Tensor
 
-from cp_compile.kernels.flash import shapes, template
+from cp_compile.kernels.flash import shapes, template, tuning
 from cp_compile.kernels.flash.arithmetic import INTERPRETED
 from cp_compile.kernels.flash.codegen import inline
-from cp_compile.kernels.flash.runs import runs_of
-from cp_compile.kernels.flash.template import Call, Runs, Strided
+from cp_compile.kernels.flash.runs import runs_of, tile_count
+from cp_compile.kernels.flash.shapes import Shape
+from cp_compile.kernels.flash.template import Call
+from cp_compile.kernels.flash.tensors import can_describe, describe, empty_like, strided
 from cp_compile.kernels.interface import ALL, TILE, Gradients, Output, Scoring, Tiles, Upstream
 
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32)
@@ -30,9 +31,9 @@ def supports(q: Tensor, v: Tensor) -> bool:
 
 def forward(q: Tensor, k: Tensor, v: Tensor, tiles: Tiles, scoring: Scoring) -> Iterator[Output]:
     call = _call(q, k, v, tiles, scoring, {})
-    if _has_work(q, k, tiles):
-        out, lse = _empty_like(q, v.shape[-1]), q.new_empty(q.shape[:3], dtype=torch.float32)
-        _launch(template.forward_kernel, q, call, runs_of(tiles, by_keys=False), _strided(out), lse)
+    if _work(q, tiles):
+        out, lse = empty_like(q, v.shape[-1]), q.new_empty(q.shape[:3], dtype=torch.float32)
+        _launch(template.forward_kernel, call, tiles, (), strided(out), lse)
         yield Output(ALL, ALL, out, lse)
 
 
@@ -46,19 +47,21 @@ def backward(
     operand_grads: Mapping[int, Tensor],
 ) -> Iterator[Gradients]:
     call = _call(q, k, v, tiles, scoring, operand_grads)
-    if _has_work(q, k, tiles):
-        lse, grad_out = upstream.lse.contiguous(), _strided(upstream.grad_out.to(q.dtype))
+    if _work(q, tiles):
+        lse, grad_out = upstream.lse.contiguous(), strided(upstream.grad_out.to(q.dtype))
         grad_lse = None if upstream.grad_lse is None else upstream.grad_lse.contiguous()
         call = call._replace(grad_out=grad_out, shifts=torch.empty_like(lse), deltas=torch.empty_like(lse))
-        dq, dk, dv = (_empty_like(x, x.shape[-1]) for x in (q, k, v))
-        by_queries, by_keys = runs_of(tiles, by_keys=False), runs_of(tiles, by_keys=True)
-        _launch(template.dq_kernel, q, call, by_queries, _strided(upstream.out), lse, grad_lse, _strided(dq))
-        _launch(template.dkdv_kernel, k, call, by_keys, _strided(dk), _strided(dv))
+        dq, dk, dv = (empty_like(x, x.shape[-1]) for x in (q, k, v))
+        _launch(
+            template.dq_kernel, call, tiles, operand_grads.values(), strided(upstream.out), lse, grad_lse, strided(dq)
+        )
+        _launch(template.dkdv_kernel, call, tiles, (), strided(dk), strided(dv))
         yield Gradients(ALL, ALL, ALL, dq, dk, dv)
 
 
-def _has_work(q: Tensor, k: Tensor, tiles: Tiles) -> bool:
-    return bool(q.numel() and k.numel() and len(runs_of(tiles, by_keys=False).bounds))
+def _work(q: Tensor, tiles: Tiles) -> float:
+    """The tiles to compute, over all batch entries and heads."""
+    return q.shape[0] * q.shape[1] * tile_count(tiles)
 
 
 def _capability(device: torch.device) -> tuple[int, int] | None:
@@ -84,9 +87,9 @@ def _call(q: Tensor, k: Tensor, v: Tensor, tiles: Tiles, scoring: Scoring, opera
     tf32 = q.dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
     seed = scoring.seed if scoring.dropout else None
     return Call(
-        q=_strided(q),
-        k=_strided(k),
-        v=_strided(v),
+        q=strided(q),
+        k=strided(k),
+        v=strided(v),
         q_positions=tiles.q_positions.contiguous(),
         kv_positions=tiles.kv_positions.contiguous(),
         queries=q.shape[2],
@@ -106,36 +109,28 @@ def _call(q: Tensor, k: Tensor, v: Tensor, tiles: Tiles, scoring: Scoring, opera
     )
 
 
-def _strided(x: Tensor) -> Strided:
-    width = x.shape[-1]
-    if (x.stride(3) != 1 and width > 1) or x.stride(2) * TILE >= 2**31:  # offsets in a tile have 32 bits
-        x = x.clone(memory_format=torch.contiguous_format)
-    batch, head, row = (stride if size > 1 else 0 for size, stride in zip(x.shape[:3], x.stride()))
-    constants = math.gcd(16, batch, head, row), width, max(triton.next_power_of_2(width), 16)
-    return Strided(x, batch, head, row, *map(tl.constexpr, constants))
+def _launch(kernel: Any, call: Call, tiles: Tiles, accumulated: Collection[Tensor], *args: Any) -> None:
+    """Run a program for each few outer rows. The kernel adds to `accumulated`, and overwrites its other outputs."""
+    q, by_keys = call.q.pointer, kernel is template.dkdv_kernel
+    outer, loaded = call.k.pointer if by_keys else q, [x for x in (call.q, call.k, call.v, call.grad_out) if x]
+    runs, capability = runs_of(tiles, by_keys), _capability(q.device)
+    blocks, widths = len(runs.blocks), (call.q.width.value, call.v.width.value)
+    described = shapes.suit_descriptors(capability, q.dtype) and all(map(can_describe, loaded))
 
+    def run(shape: Shape) -> None:
+        grid = (outer.shape[0] * outer.shape[1] * blocks * (TILE // shape.outer),)
+        queries, keys = (shape.inner, shape.outer) if by_keys else (shape.outer, shape.inner)
+        rows = queries, keys, keys, queries
+        descriptors = [describe(x, count) if described else None for x, count in zip(loaded, rows)]
+        options = {"num_warps": shape.warps, "num_stages": shape.stages, "enable_fp_fusion": True}
+        kernel[grid](call, runs, blocks, *descriptors, *args, shape.outer, shape.inner, **options)
 
-def _empty_like(x: Tensor, width: int) -> Tensor:
-    """Keeps the order of x's heads and rows in memory, which spares the caller a copy."""
-    batch, heads, rows, _ = x.shape
-    if x.stride(1) < x.stride(2):
-        return x.new_empty(batch, rows, heads, width).transpose(1, 2)
-    return x.new_empty(batch, heads, rows, width)
-
-
-def _launch(kernel: Any, outer: Tensor, call: Call, runs: Runs, *args: Any) -> None:
-    """Run a program for each few rows of `outer`, with the first shape that the card has room for."""
-    width = max(call.q.width.value, call.v.width.value)
-    choices = shapes.choose(kernel.__name__, _capability(outer.device), outer.dtype, width)
-    blocks = len(runs.blocks)
+    candidates = shapes.candidates(kernel.__name__, capability, q.dtype, max(widths))
     # The interpreter computes with numpy, which would warn of every infinity.
-    with torch.cuda.device_of(outer), np.errstate(all="ignore"):
-        for shape in choices:
-            grid = (outer.shape[0] * outer.shape[1] * blocks * (TILE // shape.outer),)
-            options = {"num_warps": shape.warps, "num_stages": shape.stages, "enable_fp_fusion": True}
-            try:
-                kernel[grid](call, runs, blocks, *args, shape.outer, shape.inner, **options)
-                return
-            except triton.OutOfResources:
-                if shape is choices[-1]:
-                    raise
+    with torch.cuda.device_of(q), np.errstate(all="ignore"):
+        best = candidates[0]
+        if len(candidates) > 1 and tuning.is_wanted(q.device, _work(q, tiles)):
+            inlined = call.mask, call.score, call.add_operand_grads, call.seed is None
+            signature = kernel.__name__, q.device, q.dtype, widths, call.group.value, described, inlined
+            best = tuning.fastest(signature, candidates, run, accumulated)
+        tuning.run_first_that_fits([best, *shapes.smaller(best)], run)

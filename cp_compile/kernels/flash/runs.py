@@ -15,12 +15,21 @@ def runs_of(tiles: Tiles, by_keys: bool) -> Runs:
     """The runs of each query block, or of each key block, on the device. Made once per `tiles`."""
     key = (__name__, by_keys)
     if key not in tiles.derived:
+        kinds, outer, inner = tiles.kinds, tiles.q_borders, tiles.kv_borders
         if by_keys:
-            tables = list_runs(tiles.kinds.mT, tiles.kv_borders, tiles.q_borders)
-        else:
-            tables = list_runs(tiles.kinds, tiles.q_borders, tiles.kv_borders)
+            kinds, outer, inner = kinds.mT, inner, outer
+        tables = list_runs(kinds, outer, inner)
         blocks, offsets, bounds = (_upload(table, tiles.q_positions.device) for table in tables)
-        tiles.derived[key] = Runs(blocks, offsets, bounds, tl.constexpr(int(len(tiles.kinds) > 1)))
+        ragged = inner[-1] != TILE * (len(inner) - 1)
+        tiles.derived[key] = Runs(blocks, offsets, bounds, tl.constexpr(int(len(kinds) > 1)), tl.constexpr(ragged))
+    return tiles.derived[key]
+
+
+def tile_count(tiles: Tiles) -> float:
+    """The tiles with work, in the mean over batch entries. Counted once per `tiles`."""
+    key = (__name__, "count")
+    if key not in tiles.derived:
+        tiles.derived[key] = int(tiles.kinds.count_nonzero()) / max(len(tiles.kinds), 1)
     return tiles.derived[key]
 
 

@@ -3,6 +3,9 @@
 A program keeps OUTER rows of one buffer and sweeps over the other buffer, INNER rows at a step. The
 outer rows are queries, except in `dkdv_kernel`, whose tiles are transposed.
 
+Each kernel takes a tensor descriptor, or None, for each tensor that it multiplies. These
+are arguments of their own, because Triton 3.6 cannot launch with a descriptor inside a tuple.
+
 ``at`` is the tuple ``(b, h, q, kv, row)`` of a tile's variables. The last three are vectors that lie
 along their own axis of the tile. A logit is the softmax's input, times ``call.unit``.
 """
@@ -72,6 +75,7 @@ class Runs(NamedTuple):
     offsets: Any
     bounds: Any
     batch_stride: tl.constexpr  # 0 if all batch entries share one list, else 1
+    ragged: tl.constexpr  # whether any inner block is short
 
 
 @triton.jit
@@ -88,6 +92,18 @@ def _load(x: Strided, batch: tl.tensor, head: tl.tensor, start: tl.tensor, insid
     """The rows from `start` on, with zeros outside."""
     mask = inside[:, None] & (tl.arange(0, x.padded_width) < x.width)[None, :]
     return tl.load(_addresses(x, batch, head, start, inside.shape[0]), mask, 0.0)
+
+
+@triton.jit
+def _fetch(
+    x: Strided, descriptor: tl.tensor_descriptor, batch: tl.tensor, head: tl.tensor, start: tl.tensor, inside: tl.tensor
+) -> tl.tensor:
+    """The rows from `start` on, with anything outside. That suits outer rows, none of which affects another."""
+    if descriptor is None:
+        rows = _load(x, batch, head, start, inside)
+    else:
+        rows = descriptor.load([batch, head, start, 0]).reshape(inside.shape[0], x.padded_width)
+    return rows
 
 
 @triton.jit
@@ -121,16 +137,34 @@ def _sweep(
     fixed: tl.tuple,
     call: Call,
     runs: Runs,
-    offsets: tl.tensor,
+    place: tl.tuple,
+    x_descriptor: tl.tensor_descriptor,
+    y_descriptor: tl.tensor_descriptor,
     INNER: tl.constexpr,
+    BY_KEYS: tl.constexpr,
 ) -> tl.tuple:
-    """Fold STEP over the inner rows: first the runs that need no mask, then the others."""
+    """Fold STEP over the inner rows: first the runs that need no mask, then the others.
+
+    The rows x and y are k and v, or BY_KEYS they are q and grad_out, of each query head of the group.
+    """
+    batch, head, offsets = place
     for masked in tl.static_range(2):
-        for run in range(tl.load(offsets + masked), tl.load(offsets + masked + 1)):
-            stop = tl.load(runs.bounds + 2 * run + 1)
-            for start in range(tl.load(runs.bounds + 2 * run), stop, INNER):
-                inside = tl.arange(0, INNER) < (stop - start if masked else INNER)
-                state = STEP(state, fixed, call, start, inside, masked)
+        for member in range(call.group if BY_KEYS else 1):
+            q_head = head * call.group + member if BY_KEYS else head
+            inner_head = q_head if BY_KEYS else head // call.group
+            for run in range(tl.load(offsets + masked), tl.load(offsets + masked + 1)):
+                stop = tl.load(runs.bounds + 2 * run + 1)
+                for start in range(tl.load(runs.bounds + 2 * run), stop, INNER):
+                    # A descriptor would read past a short block, and a weight of 0 does not cancel an infinity.
+                    if masked and runs.ragged:
+                        inside = tl.arange(0, INNER) < stop - start
+                        x = _load(call.q if BY_KEYS else call.k, batch, inner_head, start, inside)
+                        y = _load(call.grad_out if BY_KEYS else call.v, batch, inner_head, start, inside)
+                    else:
+                        inside = tl.full((INNER,), 1, tl.int1)
+                        x = _fetch(call.q if BY_KEYS else call.k, x_descriptor, batch, inner_head, start, inside)
+                        y = _fetch(call.grad_out if BY_KEYS else call.v, y_descriptor, batch, inner_head, start, inside)
+                    state = STEP(state, fixed, call, (batch, q_head, start, inside, x, y), masked)
     return state
 
 
@@ -172,46 +206,51 @@ def _drop(call: Call, x: tl.tensor, at: tl.tuple) -> tl.tensor:
 
 
 @triton.jit
-def _forward_step(
-    state: tl.tuple, fixed: tl.tuple, call: Call, start: tl.tensor, inside: tl.tensor, MASKED: tl.constexpr
-) -> tl.tuple:
+def _forward_step(state: tl.tuple, fixed: tl.tuple, call: Call, inner: tl.tuple, MASKED: tl.constexpr) -> tl.tuple:
     out, peak, total = state
-    batch, head, q_start, q = fixed
-    k = _load(call.k, batch, head // call.group, start, inside)
+    q_start, q = fixed
+    batch, head, start, inside, k, v = inner
     dots = dot(q, tl.trans(k), None, call.precision)
     at = _variables(call, batch, head, q_start, start, dots.shape, 0)
     logits = _logits(call, dots, at, inside, MASKED)
     new_peak = tl.maximum(peak, tl.max(logits, 1))
     weights, decay = _exp(call, logits - new_peak[:, None]), _exp(call, peak - new_peak)
-    v = _load(call.v, batch, head // call.group, start, inside)
     out = dot(_drop(call, weights, at), v, out * decay[:, None], call.precision)
     return out, new_peak, total * decay + tl.sum(weights, 1)
 
 
 @triton.jit(do_not_specialize=["blocks"])
 def forward_kernel(
-    call: Call, runs: Runs, blocks: tl.tensor, out: Strided, lse: tl.tensor, OUTER: tl.constexpr, INNER: tl.constexpr
+    call: Call,
+    runs: Runs,
+    blocks: tl.tensor,
+    q_descriptor: tl.tensor_descriptor,
+    k_descriptor: tl.tensor_descriptor,
+    v_descriptor: tl.tensor_descriptor,
+    out: Strided,
+    lse: tl.tensor,
+    OUTER: tl.constexpr,
+    INNER: tl.constexpr,
 ) -> None:
     batch, head, offsets, start, stop = _locate(runs, blocks, call.heads, OUTER)
     if start >= stop:
         return
     inside = tl.arange(0, OUTER) < stop - start
-    fixed = batch, head, start, _load(call.q, batch, head, start, inside)
+    fixed = start, _fetch(call.q, q_descriptor, batch, head, start, inside)
     # A finite peak keeps -inf - -inf away from rows that have seen no key yet.
     peak, total = tl.full((OUTER,), LOWEST, tl.float32), tl.full((OUTER,), 0, tl.float32)
     state = tl.full((OUTER, out.padded_width), 0, tl.float32), peak, total
-    weighted, peak, total = _sweep(_forward_step, state, fixed, call, runs, offsets, INNER)
+    weighted, peak, total = _sweep(
+        _forward_step, state, fixed, call, runs, (batch, head, offsets), k_descriptor, v_descriptor, INNER, False
+    )
     _store(out, batch, head, start, inside, weighted * tl.where(total == 0, 0.0, 1 / total)[:, None])
     tl.store(lse + _per_query(call, batch, head, start, OUTER), peak / call.unit + tl.log(total), inside)
 
 
 @triton.jit
-def _dq_step(
-    dq: tl.tensor, fixed: tl.tuple, call: Call, start: tl.tensor, inside: tl.tensor, MASKED: tl.constexpr
-) -> tl.tensor:
-    batch, head, q_start, q_inside, q, grad_out, shift, delta = fixed
-    k = _load(call.k, batch, head // call.group, start, inside)
-    v = _load(call.v, batch, head // call.group, start, inside)
+def _dq_step(dq: tl.tensor, fixed: tl.tuple, call: Call, inner: tl.tuple, MASKED: tl.constexpr) -> tl.tensor:
+    q_start, q_inside, q, grad_out, shift, delta = fixed
+    batch, head, start, inside, k, v = inner
     dots = dot(q, tl.trans(k), None, call.precision)
     at = _variables(call, batch, head, q_start, start, dots.shape, 0)
     weights = _exp(call, _logits(call, dots, at, inside, MASKED) - shift[:, None])
@@ -225,6 +264,10 @@ def dq_kernel(
     call: Call,
     runs: Runs,
     blocks: tl.tensor,
+    q_descriptor: tl.tensor_descriptor,
+    k_descriptor: tl.tensor_descriptor,
+    v_descriptor: tl.tensor_descriptor,
+    grad_descriptor: tl.tensor_descriptor,
     out: Strided,
     lse: tl.tensor,
     grad_lse: tl.tensor,
@@ -237,28 +280,26 @@ def dq_kernel(
         return
     inside = tl.arange(0, OUTER) < stop - start
     queries = _per_query(call, batch, head, start, OUTER)
-    grad_out = _load(call.grad_out, batch, head, start, inside)
+    grad_out = _fetch(call.grad_out, grad_descriptor, batch, head, start, inside)
     delta = tl.sum(grad_out.to(tl.float32) * _load(out, batch, head, start, inside).to(tl.float32), 1)
     if grad_lse is not None:
         delta -= tl.load(grad_lse + queries, inside, 0.0)
     shift = tl.maximum(tl.load(lse + queries, inside, 0.0) * call.unit, LOWEST, tl.PropagateNan.ALL)
     tl.store(call.shifts + queries, shift, inside)
     tl.store(call.deltas + queries, delta, inside)
-    fixed = batch, head, start, inside, _load(call.q, batch, head, start, inside), grad_out, shift, delta
+    fixed = start, inside, _fetch(call.q, q_descriptor, batch, head, start, inside), grad_out, shift, delta
     total = tl.full((OUTER, dq.padded_width), 0, tl.float32)
-    total = _sweep(_dq_step, total, fixed, call, runs, offsets, INNER)
+    total = _sweep(_dq_step, total, fixed, call, runs, (batch, head, offsets), k_descriptor, v_descriptor, INNER, False)
     _store(dq, batch, head, start, inside, total * call.scale)
 
 
 @triton.jit
-def _dkdv_step(
-    state: tl.tuple, fixed: tl.tuple, call: Call, start: tl.tensor, inside: tl.tensor, MASKED: tl.constexpr
-) -> tl.tuple:
+def _dkdv_step(state: tl.tuple, fixed: tl.tuple, call: Call, inner: tl.tuple, MASKED: tl.constexpr) -> tl.tuple:
     dk, dv = state
-    batch, head, kv_start, k, v = fixed
+    kv_start, k, v = fixed
+    batch, head, start, inside, q, grad_out = inner
     queries = _per_query(call, batch, head, start, inside.shape[0])
     shift, delta = tl.load(call.shifts + queries, inside, 0.0), tl.load(call.deltas + queries, inside, 0.0)
-    q, grad_out = _load(call.q, batch, head, start, inside), _load(call.grad_out, batch, head, start, inside)
     dots = dot(k, tl.trans(q), None, call.precision)
     at = _variables(call, batch, head, start, kv_start, dots.shape, 1)
     weights = _exp(call, _logits(call, dots, at, inside, MASKED) - shift[None, :])
@@ -269,16 +310,29 @@ def _dkdv_step(
 
 @triton.jit(do_not_specialize=["blocks"])
 def dkdv_kernel(
-    call: Call, runs: Runs, blocks: tl.tensor, dk: Strided, dv: Strided, OUTER: tl.constexpr, INNER: tl.constexpr
+    call: Call,
+    runs: Runs,
+    blocks: tl.tensor,
+    q_descriptor: tl.tensor_descriptor,
+    k_descriptor: tl.tensor_descriptor,
+    v_descriptor: tl.tensor_descriptor,
+    grad_descriptor: tl.tensor_descriptor,
+    dk: Strided,
+    dv: Strided,
+    OUTER: tl.constexpr,
+    INNER: tl.constexpr,
 ) -> None:
     batch, head, offsets, start, stop = _locate(runs, blocks, call.heads // call.group, OUTER)
     if start >= stop:
         return
     inside = tl.arange(0, OUTER) < stop - start
-    k, v = _load(call.k, batch, head, start, inside), _load(call.v, batch, head, start, inside)
+    k, v = (
+        _fetch(call.k, k_descriptor, batch, head, start, inside),
+        _fetch(call.v, v_descriptor, batch, head, start, inside),
+    )
     state = tl.full(k.shape, 0, tl.float32), tl.full(v.shape, 0, tl.float32)
-    for member in range(call.group):
-        fixed = batch, head * call.group + member, start, k, v
-        state = _sweep(_dkdv_step, state, fixed, call, runs, offsets, INNER)
+    state = _sweep(
+        _dkdv_step, state, (start, k, v), call, runs, (batch, head, offsets), q_descriptor, grad_descriptor, INNER, True
+    )
     _store(dk, batch, head, start, inside, state[0] * call.scale)
     _store(dv, batch, head, start, inside, state[1])
