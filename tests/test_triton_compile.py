@@ -49,9 +49,13 @@ DENSE_BIAS = replace(
 )
 
 _LONG = replace(WHOLE, heads=32, kv_heads=8, dtype=torch.bfloat16, grad_lse=False)
-_SAME_DOCUMENT = apply("eq", load(0, [Q], torch.int64), load(0, [KV], torch.int64))
+# As ``document[q] == document[kv]`` is captured from a model.
+_SAME_DOCUMENT = apply("eq", load(0, [Q, expr.const(0)], torch.int64), load(1, [KV], torch.int64))
+_DOCUMENT = torch.arange(256) // 200
 MASKS = {
-    "documents": replace(_LONG, mask=apply("and", CAUSAL, _SAME_DOCUMENT), operands=lambda: [torch.arange(256) // 200]),
+    "documents": replace(
+        _LONG, mask=apply("and", CAUSAL, _SAME_DOCUMENT), operands=lambda: [_DOCUMENT[:, None], _DOCUMENT]
+    ),
     "window": replace(_LONG, mask=apply("and", CAUSAL, apply("lt", DISTANCE, 100))),
 }
 HOPPER = {f"{mask} {width}": replace(MASKS[mask], width=width) for mask in MASKS for width in (64, 128)}
