@@ -212,6 +212,12 @@ DISTANCE = apply("sub", Q, KV)
 SMALL = Case(q_blocks=((20, 23),), kv_blocks=((0, 40),))
 #: No block is short, so that masked tiles too can be read through descriptors.
 WHOLE = Case(q_blocks=((128, 128),), kv_blocks=((0, 128), (128, 128)))
+#: Fields of a case with a learned bias for each distance.
+RELATIVE_BIAS = {
+    "score": apply("add", SCORE, _table(0, DISTANCE)),
+    "operands": lambda: [torch.randn(512)],
+    "learned": (0,),
+}
 _DOCUMENT = [load(0, [B, position], torch.int32) for position in (Q, KV)]
 
 CASES = {

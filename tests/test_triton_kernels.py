@@ -13,6 +13,7 @@ from kernel_cases import (
     CASES,
     DEVICE,
     DISTANCE,
+    RELATIVE_BIAS,
     SCORE,
     SMALL,
     WHOLE,
@@ -91,7 +92,7 @@ def test_what_follows_a_short_block_has_no_effect():
     """The second block of each side is hidden from the first of the other, and holds NaN."""
     near = apply("lt", apply("abs", DISTANCE), 100)
     blocks = {"q_blocks": ((0, 9), (500, 20)), "kv_blocks": ((0, 30), (700, 20))}
-    case = replace(CASES["alibi"], heads=1, dtype=torch.float16, mask=near, **blocks)
+    case = Case(dtype=torch.float16, mask=near, **blocks, **RELATIVE_BIAS)
     problem = build(case)
     expected = reference(problem, case.learned)
     problem.q[:, :, 9:] = problem.grad_out[:, :, 9:] = problem.k[:, :, 30:] = problem.v[:, :, 30:] = math.nan

@@ -326,10 +326,8 @@ def dkdv_kernel(
     if start >= stop:
         return
     inside = tl.arange(0, OUTER) < stop - start
-    k, v = (
-        _fetch(call.k, k_descriptor, batch, head, start, inside),
-        _fetch(call.v, v_descriptor, batch, head, start, inside),
-    )
+    k = _fetch(call.k, k_descriptor, batch, head, start, inside)
+    v = _fetch(call.v, v_descriptor, batch, head, start, inside)
     state = tl.full(k.shape, 0, tl.float32), tl.full(v.shape, 0, tl.float32)
     state = _sweep(
         _dkdv_step, state, (start, k, v), call, runs, (batch, head, offsets), q_descriptor, grad_descriptor, INNER, True
