@@ -1,11 +1,12 @@
 # Each target first makes a virtual environment and installs the project into it.
 VENV ?= .venv
+GPUS := $(shell nvidia-smi -L 2>/dev/null | wc -l)
 RANKS ?= 2
 PYTHON := $(VENV)/bin/python
 LAUNCH := $(PYTHON) -m torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc-per-node $(RANKS)
 export GLOO_SOCKET_IFNAME ?= $(if $(filter Darwin,$(shell uname)),lo0,lo)
 
-.PHONY: demo test lint bench zoo gpu
+.PHONY: demo test smoke lint bench zoo gpu
 
 demo: $(VENV)/installed
 	OMP_NUM_THREADS=1 $(LAUNCH) examples/demo.py
@@ -18,10 +19,25 @@ lint: $(VENV)/installed
 	$(PYTHON) -m ruff format --check
 	$(PYTHON) -m mypy
 
-bench: $(VENV)/installed
-	$(LAUNCH) benchmarks/attention.py
-	$(LAUNCH) benchmarks/llama.py
-	$(PYTHON) benchmarks/plans.py
+# DeepSpeed is a peer in one table, so it is kept out of the project's own packages.
+bench: RANKS = $(if $(filter 0,$(GPUS)),2,$(GPUS))
+bench: export PYTHONPATH := $(VENV)/peers
+bench: export DS_ACCELERATOR := $(if $(filter 0,$(GPUS)),cpu,cuda)
+bench: $(VENV)/installed $(VENV)/peers
+	$(LAUNCH) benchmarks/attention.py --docs
+	$(LAUNCH) benchmarks/llama.py --docs
+	$(LAUNCH) benchmarks/overheads.py --docs
+	$(PYTHON) benchmarks/plans.py --docs
+	$(if $(filter 0,$(GPUS)),,$(PYTHON) benchmarks/gpu.py)
+
+$(VENV)/peers: | $(VENV)/installed
+	DS_BUILD_OPS=0 $(PYTHON) -m pip install --target $@ --no-deps deepspeed einops hjson msgpack ninja py-cpuinfo
+
+# The oldest torch that we support, in an environment of its own.
+smoke: $(VENV)/installed
+	$(PYTHON) -m uv venv --quiet --allow-existing $(VENV)/oldest
+	$(PYTHON) -m uv pip install --quiet --python $(VENV)/oldest --editable . 'torch==2.11.*' 'numpy<2.4' pytest
+	$(VENV)/oldest/bin/python -m pytest tests/test_smoke.py
 
 $(VENV)/installed: pyproject.toml
 	python3 -m venv $(VENV)
@@ -29,7 +45,7 @@ $(VENV)/installed: pyproject.toml
 	touch $@
 
 zoo: $(VENV)/installed
-	$(LAUNCH) benchmarks/zoo.py
+	$(LAUNCH) benchmarks/zoo.py --docs
 
 # For a GPU machine that already has torch, triton and pytest. It installs nothing.
 gpu:

@@ -127,8 +127,9 @@ def _warn_if_sharding_stops(job: Job) -> None:
     if not job.is_parallel and (node := next(heavy, None)):
         warn_once(
             f"found no attention to shard and no sharded input in the graph around {source_line(node)}, so it runs "
-            "whole on every rank. If a graph break cuts it off from the attention, remove the break; "
-            "otherwise name the sequence with cp_compile.shard(x, dim)."
+            "whole on every rank. If a graph break cuts it off from the attention, remove the break. If Dynamo skips "
+            "a checkpoint around the attention, see docs/composing.md. Otherwise name the sequence with "
+            "cp_compile.shard(x, dim)."
         )
     if job.is_parallel and internals.is_last_compile():
         warn_once(

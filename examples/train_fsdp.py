@@ -41,8 +41,10 @@ def make_model(layers):
     return LlamaForCausalLM(LlamaConfig(vocab_size=VOCABULARY, num_hidden_layers=layers, use_cache=False, **sizes))
 
 
+# Without this, Dynamo cannot trace a checkpoint around a transformers layer, and runs it eagerly.
+@torch._dynamo.config.patch(skip_fwd_side_effects_in_bwd_under_checkpoint=True)
 def train(folder, cp, steps, length, layers=2):
-    """Yields the loss of each step after those in the checkpoint."""
+    """Returns the loss of each step after those in the checkpoint."""
     device = "cuda" if torch.cuda.is_available() else "cpu"
     mesh = init_device_mesh(device, (int(os.environ["WORLD_SIZE"]) // cp, cp), mesh_dim_names=("dp", "cp"))
     model, dp_cp = make_model(layers).to(device), cp_compile.join_meshes(mesh["dp"], mesh["cp"])
@@ -57,7 +59,7 @@ def train(folder, cp, steps, length, layers=2):
     def state(step):
         return dict(zip(("model", "optimizer"), get_state_dict(model, optimizer)), step=step)
 
-    done = 0
+    done, losses = 0, []
     if Path(folder, ".metadata").exists():
         dcp.load(saved := state(0), checkpoint_id=folder)
         set_state_dict(model, optimizer, model_state_dict=saved["model"], optim_state_dict=saved["optimizer"])
@@ -72,9 +74,11 @@ def train(folder, cp, steps, length, layers=2):
         optimizer.step()
         optimizer.zero_grad()
         dist.all_reduce(mean := loss.detach() / dist.get_world_size())
-        done += 1
-        yield done, mean.item()
-    dcp.save(state(done), checkpoint_id=folder)
+        losses.append(mean.item())
+        if dist.get_rank() == 0:
+            print(f"step {done + len(losses)}  loss {losses[-1]:.5f}", flush=True)
+    dcp.save(state(done + len(losses)), checkpoint_id=folder)
+    return losses
 
 
 if __name__ == "__main__":
@@ -83,7 +87,5 @@ if __name__ == "__main__":
     parser.add_argument("--cp", type=int, default=2)
     parser.add_argument("--steps", type=int, default=4)
     parser.add_argument("--length", type=int, default=2048)
-    for step, loss in train(**vars(parser.parse_args())):
-        if dist.get_rank() == 0:
-            print(f"step {step}  loss {loss:.5f}", flush=True)
+    train(**vars(parser.parse_args()))
     dist.destroy_process_group()

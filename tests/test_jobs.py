@@ -32,7 +32,7 @@ def _fsdp_example(folder, cp_size, steps):
     import train_fsdp
 
     with launched(), recording() as record:
-        losses = [loss for _, loss in train_fsdp.train(folder, cp_size, steps, length=256, layers=1)]
+        losses = train_fsdp.train(folder, cp_size, steps, length=256, layers=1)
     assert {plan.call.group.size for plan in record.attention} == {cp_size}
     assert record.bytes_reduced < 100, record.bytes_reduced
     assert all("q, kv]" not in repr(plan.masking.visible) for plan in record.attention)  # no dense mask
