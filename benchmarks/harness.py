@@ -11,6 +11,7 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
+from torch._dynamo.utils import counters
 
 DOCS = Path(__file__).parent.parent / "docs"
 options = argparse.Namespace(docs=False, seconds=10.0)
@@ -127,7 +128,12 @@ def timed(function):
 
 def race(contenders, check, is_warm=False):
     """The median seconds of each. `check` gets the results of a first round, which counts only if `is_warm`."""
-    first = {name: timed(function) for name, function in contenders.items()}
+
+    def once_compiled(function):
+        graphs, outcome = counters["stats"]["unique_graphs"], timed(function)
+        return timed(function) if is_warm and largest(counters["stats"]["unique_graphs"] - graphs) else outcome
+
+    first = {name: once_compiled(function) for name, function in contenders.items()}
     check({name: result for name, (result, _) in first.items()})
     samples = {name: [seconds] * is_warm for name, (_, seconds) in first.items()}
     del first

@@ -126,8 +126,6 @@ def supervise(children, folder, ready):
 
 
 def main(folder):
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-    torch.set_num_threads(1)
     # Loads the compiler. A backward pass would start threads that forbid forking.
     torch.compile(attend, backend="cp", options={"compiler": "eager"})(torch.ones(1, 1, 8, 4))
     torch.compiler.reset()

@@ -1,6 +1,7 @@
 """One rank of four goes wrong. The others raise, name it, finish no wrong step, and exit."""
 
 import json
+import os
 import re
 import subprocess
 import sys
@@ -12,7 +13,8 @@ import pytest
 @pytest.fixture(scope="module")
 def outcome(tmp_path_factory):
     folder = tmp_path_factory.mktemp("failures")
-    subprocess.run([sys.executable, failing_job.__file__, folder], check=True, timeout=400)
+    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+    subprocess.run([sys.executable, failing_job.__file__, folder], env=environment, check=True, timeout=400)
     codes = json.loads((folder / "codes").read_text())
     return lambda fault, rank: (codes[fault][rank], (folder / f"{fault}.{rank}").read_text())
 
