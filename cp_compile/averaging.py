@@ -48,7 +48,7 @@ def reduce_once(model: Model) -> Model:
 
 def is_offered(group: Group) -> bool:
     """Whether graphs should leave their parameters' gradients to be averaged."""
-    return group.size > 1 and any(group.ranks <= team for team in _teams)
+    return any(group.ranks <= team for team in _teams)
 
 
 def teams() -> int:

@@ -59,6 +59,8 @@ def backend(
     internals.recompile_unless(lambda: circumstances() == assumed, "cp_compile's settings changed")
 
     job = Job(module, list(inputs), settings, group, ranks_per_node)
+    if job.is_parallel and averaging.is_offered(group):
+        job.defer_sums()
     formulas = job.return_formulas()
     program, first_look = job.fingerprint() if job.is_parallel else 0, job.pipeline()
     if job.is_parallel:

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch.fx import Graph, GraphModule, Node
 
-from cp_compile import averaging, compiler, ops, options, regions
+from cp_compile import compiler, ops, options, regions
 from cp_compile import torch_internals as internals
 from cp_compile.agreement import fingerprint
 from cp_compile.attention.spec import Machine
@@ -62,17 +62,12 @@ class Job:
         # Capture runs fake ops with gradients, which an enclosing checkpoint must not count.
         with internals.without_saved_tensor_hooks():
             has_attention = capture(module, Preferences(group.size, self._preferences))
-        escaping = boundaries.escaping_inputs(module.graph)
+        self._escaping = escaping = boundaries.escaping_inputs(module.graph)
         placeholders = module.graph.find_nodes(op="placeholder")
         self.signature = [self._accept(number, node, node in escaping) for number, node in enumerate(placeholders)]
         takes_shards = any(x.stays_sharded for x in self.signature)
         self.is_parallel = group.size > 1 and (has_attention or takes_shards)
-        defers = self.is_parallel and averaging.is_offered(group)
-        self.averaged = [
-            number
-            for number, node in enumerate(placeholders)
-            if defers and internals.is_parameter(node) and value(node).requires_grad and node not in escaping
-        ]
+        self.averaged: list[int] = []
         show("capture", module.graph)
 
         self._trains = [is_tensor(x) and value(x).requires_grad for x in boundaries.outputs_of(module.graph)]
@@ -121,6 +116,15 @@ class Job:
             crossing_masks.take_formula(self.module.graph, node, recipe.formula, recipe.operands)
             self.inputs += [fake_like(x, mode) for x in recipe.operands]
         return Input(internals.source_name(node), is_lazy=True, stays_formula=stays)
+
+    def defer_sums(self) -> None:
+        """Leave the parameters' gradients to be averaged over the group."""
+        inputs = enumerate(self.module.graph.find_nodes(op="placeholder"))
+        self.averaged = [
+            number
+            for number, node in inputs
+            if internals.is_parameter(node) and value(node).requires_grad and node not in self._escaping
+        ]
 
     def return_formulas(self) -> dict[int, crossing_masks.Formula]:
         """Masks leave as formulas wherever another graph may follow."""

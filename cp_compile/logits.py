@@ -30,7 +30,7 @@ class Head(NamedTuple):
     tail: Sequence[Step]
     example: Tensor  # fake logits
 
-    def __call__(self, hidden: Tensor, *weights: Tensor) -> Tensor:
+    def run(self, hidden: Tensor, *weights: Tensor) -> Tensor:
         with torch.autocast(hidden.device.type, enabled=False):
             x = F.linear(hidden, *(weight.to(hidden.dtype) for weight in weights))
             for target, args, kwargs in self.tail:
@@ -63,7 +63,7 @@ class _Logits(torch.autograd.Function):
         ctx.head, ctx.place = head, sharded.Place.of(whole)
         ctx.set_materialize_grads(False)
         like = hidden.new_empty([0] * hidden.ndim, dtype=head.example.dtype)
-        contents = _Postponed(whole._contents, functools.partial(head, *ctx.tensors), like)
+        contents = _Postponed(whole._contents, functools.partial(head.run, *ctx.tensors), like)
         return ShardedTensor(contents, (*whole.shape[:-1], len(weights[0])))
 
     @staticmethod
@@ -74,14 +74,14 @@ class _Logits(torch.autograd.Function):
         sharded.check_gradients(group, local.device, ctx.place.identity, [])
         with torch.enable_grad():
             leaves = [x.detach().requires_grad_() for x in ctx.tensors]
-            hidden, *partial = torch.autograd.grad(ctx.head(*leaves), leaves, local)
+            hidden, *partial = torch.autograd.grad(ctx.head.run(*leaves), leaves, local)
         return None, None, hidden, *collectives.all_reduce(group, partial, "sum")
 
 
 def postponed(head: Head, hidden: Tensor, local: Tensor, weights: Sequence[Tensor]) -> Tensor:
     """`local` is what the graph returned, and `hidden` the whole tensor that it stands for."""
     if not isinstance(hidden, ShardedTensor) or hidden.sharded_dim == hidden.ndim - 1:
-        return head(hidden, *weights)
+        return head.run(hidden, *weights)
     if internals.is_faking():
-        return head(hidden, *(x.new_empty(x.shape) for x in weights))
+        return head.run(hidden, *(x.new_empty(x.shape) for x in weights))
     return _Logits.apply(head, hidden.detach(), local, *weights)

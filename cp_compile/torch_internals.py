@@ -23,6 +23,7 @@ from torch._inductor.decomposition import select_decomp_table
 from torch._ops import OpOverload
 from torch._subclasses.fake_tensor import is_fake, maybe_get_fake_mode
 from torch.distributed.distributed_c10d import _resolve_process_group
+from torch.nn.attention import SDPBackend
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import _disable_current_modes as real_tensors
 from torch.utils._python_dispatch import return_and_correct_aliasing
@@ -338,9 +339,9 @@ def prefers_cudnn(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> bool:
     if not q.is_cuda or min(q.shape[2], k.shape[2]) < 512:
         return False
     with torch.inference_mode(False), torch.enable_grad():
-        tensors = [x.new_empty(x.shape).requires_grad_() for x in (q, k, v)]
-        choice = torch._fused_sdp_choice(*tensors, is_causal=causal, enable_gqa=True)  # type: ignore[arg-type]
-    return choice == int(torch.nn.attention.SDPBackend.CUDNN_ATTENTION)
+        q, k, v = (x.new_empty(x.shape).requires_grad_() for x in (q, k, v))
+        choice = torch._fused_sdp_choice(q, k, v, is_causal=causal, enable_gqa=True)
+    return choice == SDPBackend.CUDNN_ATTENTION.value
 
 
 def flash_forward(

@@ -54,9 +54,12 @@ class Watch:
 
         def poll(seconds: float) -> bool:
             try:
-                return work.wait(timedelta(seconds=seconds))
-            except RuntimeError:
-                return work.is_completed() and work.wait()
+                work.wait(timedelta(seconds=seconds))
+            except RuntimeError:  # either the time is up, or the collective has failed
+                if not work.is_completed():
+                    return False
+                work.wait()
+            return True
 
         return (lambda: self.wait(poll, number)) if on_host else work.wait
 

@@ -10,48 +10,25 @@ import contextlib
 import functools
 import itertools
 import math
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch.fx import Graph, Node
 
 from cp_compile import torch_internals as internals
-from cp_compile.passes.nodes import (
-    SIZE_QUERIES,
-    Builder,
-    aten,
-    downstream,
-    is_tensor,
-    packet,
-    prims,
-    tangents,
-    tensor_operands,
-    upstream,
-    value,
-    view_source,
-)
+from cp_compile.passes.linearity import is_linear
+from cp_compile.passes.nodes import SIZE_QUERIES, Builder, aten, downstream, packet, tangents, upstream, value
 from cp_compile.passes.ordering import COMMUNICATING, save
-from cp_compile.passes.wide import (
-    PRODUCTS,
-    REDUCTIONS,
-    SAME_ROWS,
-    Input,
-    Region,
-    Unsupported,
-    Writer,
-    is_worth_chunking,
-)
+from cp_compile.passes.wide import PRODUCTS, REDUCTIONS, Input, Region, Unsupported, Writer, is_worth_chunking
 from cp_compile.rowwise import by_rows
-
-_LINEAR = (*SAME_ROWS, aten.permute, aten.expand, aten.neg, aten.sum, aten.add, aten.sub, aten.where, aten.index)
-_LINEAR += (aten._unsafe_index, aten.scatter_add, aten.slice, aten.slice_scatter, prims.convert_element_type)
 
 
 def chunk_logits(graph: Graph, fuses: bool) -> None:
     backward = downstream(graph, tangents(graph))
     for seed in [node for node in graph.nodes if packet(node) in PRODUCTS and node not in backward]:
-        if seed.users and is_worth_chunking(*value(seed.args[-2]).shape, value(seed).shape[1]):
+        rows, width = value(seed).shape
+        if seed.users and is_worth_chunking(rows, value(seed.args[-1]).shape[0], width):
             _drop_shape_readers(graph, Region(seed))
             with contextlib.suppress(Unsupported):
                 _chunk(graph, Region(seed), fuses)
@@ -139,7 +116,7 @@ def _in_one_pass(
     inputs = upstream(graph, [found.node for found in (*writer.rows, *writer.shared)])
     delayed = set(_delayed(graph, early))
     copied = {x for x in inputs if x is tangent or x in delayed or (x > place and x.op == "call_function")}
-    if not all(_is_linear(node, varying) for node in varying - {tangent}):
+    if not all(is_linear(node, varying) for node in varying - {tangent}):
         raise Unsupported
     if not inputs.isdisjoint(early):
         raise Unsupported
@@ -170,23 +147,3 @@ def _in_one_pass(
 def _is_repeatable(node: Node) -> bool:
     is_random = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
     return internals.library_of(node.target) in (None, "aten", "prims") and not (is_random or node.is_impure())
-
-
-def _is_zero(x: Any) -> bool:
-    x = view_source(x) if is_tensor(x) else x
-    return x.args[-1] == 0 if is_tensor(x) and packet(x) in (aten.full, aten.scalar_tensor) else x == 0
-
-
-def _is_linear(node: Node, varying: Collection[Node]) -> bool:
-    """Whether scaling its `varying` operands scales the node."""
-    operands = tensor_operands(node)
-    if not is_tensor(node) or not value(node).is_floating_point() or node.target is aten.view.dtype:
-        return False
-    if packet(node) in (aten.mul, aten.mm):
-        return sum(x in varying for x in operands) == 1
-    if packet(node) is aten.div:
-        return [x for x in operands if x in varying] == [node.args[0]] and not node.kwargs.get("rounding_mode")
-    if packet(node) is aten.tanh_backward:
-        return node.args[1] not in varying
-    terms = node.args if packet(node) in (aten.add, aten.sub) else [x for x in operands if value(x).is_floating_point()]
-    return packet(node) in _LINEAR and all(x in varying or _is_zero(x) for x in terms)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Collection
 
 from torch.fx import Graph, Node
@@ -10,34 +9,16 @@ from torch.fx import Graph, Node
 from cp_compile import ops
 from cp_compile import torch_internals as internals
 from cp_compile.attention import ops as attention_ops
-from cp_compile.passes.nodes import Builder, aten, downstream, packet, prims, tangents, tensor_operands, value
-from cp_compile.passes.rules import RESHAPES
+from cp_compile.passes.linearity import ADDITIVE, is_affine
+from cp_compile.passes.nodes import Builder, aten, downstream, packet, tangents, value
 
 #: Sums in flight at once. Each holds a float32 copy of its bucket.
 IN_FLIGHT = 2
-
-_AFFINE = (
-    *(*RESHAPES, aten.permute, aten.alias, aten.clone, aten.expand, aten.slice, aten.select, aten.cat, aten.sum),
-    *(aten.slice_scatter, aten.select_scatter, aten.constant_pad_nd, aten.neg, aten.add, aten.sub),
-    *(prims.convert_element_type, operator.getitem),
-)
-_PRODUCTS = (aten.mul, aten.mm, aten.bmm)
 
 
 def _backward_sums(graph: Graph, backward: Collection[Node]) -> list[Node]:
     sums = graph.find_nodes(op="call_function", target=ops.all_reduce)
     return [node for node in sums if node in backward and node.args[1] == "sum"]
-
-
-def _commutes_with_mean(node: Node, backward: Collection[Node]) -> bool:
-    varying = [x for x in tensor_operands(node) if x in backward]
-    if packet(node) is prims.convert_element_type and not value(node).is_floating_point():
-        return False
-    if packet(node) in _PRODUCTS:
-        return len(varying) == 1
-    if packet(node) is aten.div:
-        return varying == [node.args[0]] and not node.kwargs.get("rounding_mode")
-    return packet(node) in _AFFINE and node.target is not aten.view.dtype
 
 
 def defer_sums(graph: Graph, inputs: Collection[int], ranks: int) -> None:
@@ -47,7 +28,7 @@ def defer_sums(graph: Graph, inputs: Collection[int], ranks: int) -> None:
     output, backward = graph.output_node(), downstream(graph, tangents(graph))
     exact = {x for x, of in zip(output.args[0], internals.gradient_owners(graph)) if of not in inputs}
     for node in reversed(graph.nodes):
-        if node is not output and (node in exact or not _commutes_with_mean(node, backward)):
+        if node is not output and (node in exact or not is_affine(node, backward)):
             exact.update(node.all_input_nodes)
     build = Builder(graph)
     for node in _backward_sums(graph, backward):
@@ -64,7 +45,7 @@ def sink_readers(graph: Graph) -> None:
     sums = _backward_sums(graph, downstream(graph, tangents(graph)))
     movable, late = {result for node in sums for result in node.users}, {output}
     for node in graph.nodes:  # no activation is kept alive for it
-        if packet(node) in _AFFINE and node.all_input_nodes and movable.issuperset(node.all_input_nodes):
+        if packet(node) in ADDITIVE and node.all_input_nodes and movable.issuperset(node.all_input_nodes):
             movable.add(node)
     for node in reversed(graph.nodes):
         if node in movable and late.issuperset(node.users):

@@ -97,8 +97,8 @@ class Writer:
         def number(x: _Reference) -> int:
             return offsets[x.kind] + x.number
 
-        results = [[kind, *map(number, references)] for kind, *references in results]
-        self.text = json.dumps([self._steps, results, region.width], default=lambda x: {"value": number(x)})
+        numbered = [[kind, *map(number, references)] for kind, *references in results]
+        self.text = json.dumps([self._steps, numbered, region.width], default=lambda x: {"value": number(x)})
 
     def _result(self, node: Node) -> tuple[Any, ...]:
         if packet(node) is aten.mm and (left := _transposed(node.args[0])):

@@ -1,5 +1,6 @@
 """The whole backend on CUDA tensors. The ranks share one GPU and talk through gloo, which NCCL would refuse."""
 
+import functools
 import warnings
 from dataclasses import replace
 from unittest import mock
@@ -14,6 +15,7 @@ from kernel_cases import check as check_kernel
 from models import GPT, tokens
 from oracle import check, cp, qkv
 from programs import mask_data, masked_attention
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from cp_compile.kernels import flash
 from cp_compile.kernels.flash import launch, shapes, tuning
@@ -33,6 +35,20 @@ def _attention(names, kernel, strategy, dtype):
 @pytest.mark.parametrize("names", [["causal"], ["causal", "documents"]])
 def test_attention(pool, names, kernel, strategy, dtype):
     pool.run(3, _attention, names, kernel, strategy, dtype)
+
+
+def _large_tiles(backend):
+    with torch.device("cuda"):
+        inputs = qkv(4099, kv_heads=2, width=64, dtype=torch.bfloat16)
+    with sdpa_kernel(backend):
+        check(
+            functools.partial(F.scaled_dot_product_attention, is_causal=True, enable_gqa=True), *inputs, tolerance=1e-2
+        )
+
+
+@pytest.mark.parametrize("backend", [SDPBackend.FLASH_ATTENTION, SDPBackend.CUDNN_ATTENTION])
+def test_large_tiles_follow_sdpas_choice(pool, backend):
+    pool.run(2, _large_tiles, backend)
 
 
 def _model():

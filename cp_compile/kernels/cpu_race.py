@@ -35,8 +35,8 @@ def _seconds(function: Callable[[], Any]) -> float:
 def _trial(kernel: Kernel, dtype: torch.dtype, width: int, rows: int, columns: int) -> float:
     q, k = (torch.linspace(-1, 1, n * width, dtype=dtype, device="cpu").view(1, 1, n, width) for n in (rows, columns))
     kinds = torch.full((1, rows // TILE, columns // TILE), Kind.FULL, dtype=torch.uint8, device="cpu")
-    positions = (torch.arange(n, device="cpu") for n in (rows, columns))
-    tiles = Tiles(*positions, range(0, rows + 1, TILE), range(0, columns + 1, TILE), kinds)  # type: ignore[call-arg]
+    queries, keys = (torch.arange(n, device="cpu") for n in (rows, columns))
+    tiles = Tiles(queries, keys, range(0, rows + 1, TILE), range(0, columns + 1, TILE), kinds)
     scoring = Scoring(1 / width, expr.TRUE, expr.var("score", torch.float32))
     upstream = Upstream(q, q, q.new_full(q.shape[:3], 8.0, dtype=torch.float32), None)
     return _seconds(

@@ -1,0 +1,51 @@
+"""Whether an op is linear in those of its operands that vary."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Collection
+from typing import Any
+
+from torch.fx import Node
+
+from cp_compile.passes.nodes import arguments, aten, is_tensor, packet, prims, tensor_operands, value, view_source
+from cp_compile.passes.rules import RESHAPES
+
+#: Ops that move, copy or add up the entries of their float operands.
+ADDITIVE = (
+    *(*RESHAPES, aten.permute, aten.alias, aten.detach, aten.clone, aten.expand, prims.convert_element_type),
+    *(aten.slice, aten.select, aten.index, aten._unsafe_index, aten.where, aten.cat, aten.constant_pad_nd),
+    *(aten.slice_scatter, aten.select_scatter, aten.scatter_add, aten.neg, aten.add, aten.sub, aten.sum),
+    operator.getitem,
+)
+
+
+def is_affine(node: Node, varying: Collection[Node]) -> bool:
+    """Whether it commutes with a mean."""
+    changing = [x for x in tensor_operands(node) if x in varying]
+    if not is_tensor(node) or node.target is aten.view.dtype:
+        return False
+    if not all(value(x).is_floating_point() for x in (node, *changing)):
+        return False
+    if packet(node) in (aten.mul, aten.mm, aten.bmm):
+        return len(changing) == 1
+    if packet(node) in (aten.div, aten.tanh_backward):
+        return changing == [node.args[0]] and not node.kwargs.get("rounding_mode")
+    return packet(node) in ADDITIVE
+
+
+def is_linear(node: Node, varying: Collection[Node]) -> bool:
+    """Whether it also commutes with a factor."""
+    if packet(node) not in ADDITIVE:
+        return is_affine(node, varying)
+    terms: Any = [x for x in tensor_operands(node) if value(x).is_floating_point()]
+    if packet(node) in (aten.add, aten.sub):
+        terms = node.args
+    elif packet(node) is aten.constant_pad_nd:
+        terms = [*terms, arguments(node)["value"]]
+    return is_affine(node, varying) and all(x in varying or _is_zero(x) for x in terms)
+
+
+def _is_zero(x: Any) -> bool:
+    x = view_source(x) if is_tensor(x) else x
+    return x.args[-1] == 0 if is_tensor(x) and packet(x) in (aten.full, aten.scalar_tensor) else x == 0
