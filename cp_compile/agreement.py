@@ -56,14 +56,23 @@ class Agreement:
     """
 
     def __init__(
-        self, group: Group, device: torch.device, facts: Facts, unchanged: Facts | None = None, hint: int = 0
+        self,
+        group: Group,
+        device: torch.device,
+        facts: Facts,
+        unchanged: Facts | None = None,
+        hint: int = 0,
+        flag: bool = False,
     ) -> None:
-        """`unchanged` were equal at an earlier check. They are read again if anything differs, even `hint`."""
+        """`unchanged` were equal at an earlier check. They are read again if anything differs, even `hint`.
+
+        `flag` may differ between the ranks.
+        """
         self.group, self.device, self._facts = group, device, {**(unchanged or {}), **facts}
         self._random = random_state(device)
         _passed[group.name] += 1
         self.number = _passed[group.name]
-        words = [fingerprint([hint, *map(_outline, facts.values())]), self._random]
+        words = [fingerprint([hint, *map(_outline, facts.values())]), 2 * self._random + flag]
         with real_tensors():  # a selective checkpoint would count these ops, which differ from call to call
             header = torch.tensor(words, device="cpu").to(device, non_blocking=device.type != "cpu")
             tensors = [x for x in facts.values() if isinstance(x, Tensor)]
@@ -88,10 +97,14 @@ class Agreement:
         if problem := _first_difference(everyone):
             raise RankMismatchError(f"cp_compile: {problem}")
 
+    def any_flag(self) -> bool:
+        """Valid after `finish`."""
+        return any(word % 2 for _, word, _ in self._headers.tolist())
+
     def finish(self) -> None:
         """Call after the work. Generators need only agree if it drew from them."""
         self.group.settle()
-        _, states, _ = zip(*self._headers.tolist())
+        states = [word // 2 for _, word, _ in self._headers.tolist()]
         if len(set(states)) > 1 and random_state(self.device) != self._random:
             other = next(rank for rank, state in enumerate(states) if state != states[0])
             raise RankMismatchError(

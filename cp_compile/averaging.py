@@ -5,7 +5,9 @@ A graph then gives each rank P times its own share, so that the mean over the gr
 
 from __future__ import annotations
 
+import functools
 import weakref
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -20,24 +22,58 @@ from cp_compile.collectives import Group
 
 Model = TypeVar("Model", bound=nn.Module)
 
-#: For each parameter that a graph can be given: the ranks that average its gradient, and the DDP that does.
+#: The wrapper of each parameter that a graph can be given.
 _averaged = WeakIdKeyDictionary()
-#: FSDP2's records, which get such a parameter at their first all-gather, each with those ranks.
+#: The same for FSDP2's records, which get such a parameter at their first all-gather.
 _awaited = WeakIdKeyDictionary()
 _teams: set[frozenset[int]] = set()
 
 
+class _Wrapper:
+    """FSDP2, which averages over `ranks` in every backward pass, or later."""
+
+    def __init__(self, ranks: frozenset[int]) -> None:
+        self.ranks = ranks
+        _teams.add(ranks)
+
+    def note_forward(self) -> bool:
+        """Whether this call goes through the wrapper."""
+        return True
+
+    def note_backward(self) -> bool:
+        """Whether the wrapper will average what this pass gives."""
+        return internals.accumulates_all_gradients()
+
+
+class _DDP(_Wrapper):
+    """A forward pass that syncs arms it for one backward pass."""
+
+    def __init__(self, ddp: DistributedDataParallel) -> None:
+        super().__init__(frozenset(dist.get_process_group_ranks(ddp.process_group)))
+        self._ddp, self._syncs = weakref.ref(ddp), False
+        self._spent_on: int | None = None
+
+    def note_forward(self) -> bool:
+        if (ddp := self._ddp()) is None or ddp is not internals.active_ddp():
+            return False
+        self._syncs, self._spent_on = ddp.require_backward_grad_sync, None
+        return True
+
+    def note_backward(self) -> bool:
+        if self._spent_on is None:
+            self._spent_on = internals.backward_task()
+        return super().note_backward() and (not self._syncs or self._spent_on == internals.backward_task())
+
+
 def reduce_once(model: Model) -> Model:
     """Call it on a model that is wrapped in DDP or ``fully_shard``, over ranks that include each group's."""
-    found = False
+    found, wrapper_over = False, functools.cache(_Wrapper)
     for module in model.modules():
         if isinstance(module, DistributedDataParallel):
-            found, ranks = True, frozenset(dist.get_process_group_ranks(module.process_group))
-            _teams.add(ranks)
-            _averaged.update((x, (ranks, weakref.ref(module))) for x in internals.ddp_parameters(module))
+            found, wrapper = True, _DDP(module)
+            _averaged.update((x, wrapper) for x in internals.ddp_parameters(module))
         for record, ranks in internals.fsdp_parameters(module):
-            found, _awaited[record] = True, ranks
-            _teams.add(ranks)
+            found, _awaited[record] = True, wrapper_over(ranks)
     if not found:
         raise ValueError(
             "cp_compile.reduce_once found nothing that would average the gradients. "
@@ -56,27 +92,37 @@ def teams() -> int:
     return len(_teams)
 
 
-def averaged(parameter: Tensor, group: Group) -> Tensor:
-    """`parameter`, such that its gradient is averaged over the group: by its wrapper, or else by us."""
-    if parameter not in _averaged:
-        for record in list(_awaited):
-            if (unsharded := internals.fsdp_unsharded(record)) is not None:
-                _averaged[unsharded] = _awaited.pop(record), None
-    ranks, ddp = _averaged.get(parameter, (frozenset(), None))
-    # DDP does nothing for a call that goes round it, and a hook must see the real gradient.
-    is_covered = group.ranks <= ranks and (ddp is None or (ddp() and ddp() is internals.active_ddp()))
-    return parameter if is_covered and not internals.has_hooks(parameter) else _Average.apply(parameter, group)
+def averaged(parameters: Sequence[Tensor], group: Group, has_hooks: Callable[[], bool]) -> Sequence[Tensor]:
+    """`parameters`, such that their gradients are averaged over the group: by their wrappers, or else by us.
+
+    `has_hooks` says whether one has a hook on any rank. A hook must see the real gradient.
+    """
+    for record in list(_awaited) if any(x not in _averaged for x in parameters) else ():
+        if (unsharded := internals.fsdp_unsharded(record)) is not None:
+            _averaged[unsharded] = _awaited.pop(record)
+    wrappers = [_averaged.get(x) for x in parameters]
+    in_use = {x for x in set(wrappers) if x and group.ranks <= x.ranks and x.note_forward()}
+
+    def left_to_us() -> list[bool]:
+        reliable = set() if has_hooks() else {x for x in in_use if x.note_backward()}
+        return [x not in reliable for x in wrappers]
+
+    return _Average.apply(group, left_to_us, *parameters)
 
 
 class _Average(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, parameter: Tensor, group: Group) -> Tensor:
-        ctx.group = group
-        return parameter.view_as(parameter)
+    def forward(ctx: Any, group: Group, left_to_us: Callable[[], list[bool]], *parameters: Tensor) -> Any:
+        ctx.group, ctx.left_to_us = group, left_to_us
+        ctx.set_materialize_grads(False)
+        return tuple(x.detach() for x in parameters)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
-        mean = grad / ctx.group.size
-        local = internals.local_part(mean)
-        local.copy_(collectives.all_reduce(ctx.group, [local], "sum")[0])
-        return mean, None
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Any, ...]:
+        means = list(grads)
+        for number, (grad, is_ours) in enumerate(zip(grads, ctx.left_to_us())):
+            if is_ours and grad is not None:
+                means[number] = grad / ctx.group.size
+                local = internals.local_part(means[number])
+                local.copy_(collectives.all_reduce(ctx.group, [local], "sum")[0])
+        return None, None, *means

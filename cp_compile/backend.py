@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -53,7 +54,7 @@ def backend(
     roll_call.attend()
 
     def circumstances() -> tuple[Any, ...]:
-        return resolve(ours), dist.group.WORLD, averaging.teams()
+        return resolve(ours), dist.group.WORLD and weakref.ref(dist.group.WORLD), averaging.teams()
 
     assumed = circumstances()
     internals.recompile_unless(lambda: circumstances() == assumed, "cp_compile's settings changed")

@@ -24,6 +24,7 @@ class Recipe:
     formula: str
     operands: Sequence[Tensor]
     is_whole: bool = False
+    built: Tensor | None = None
 
     @property
     def like(self) -> Tensor:
@@ -55,10 +56,14 @@ class LazyMask(LazyTensor):
 
     def _whole(self) -> Tensor:
         recipe = self._contents
-        whole = recipe.data if recipe.is_whole else evaluate(recipe.formula, recipe.operands, recipe.data, self.shape)
-        if not internals.is_fake(whole):
-            recipe.data, recipe.is_whole = whole, True
+        whole = recipe.data if recipe.is_whole else recipe.built
+        if whole is None:
+            whole = evaluate(recipe.formula, recipe.operands, recipe.data, self.shape)
+            recipe.built = None if internals.is_fake(whole) else whole
         return whole
+
+    def data_ptr(self) -> int:
+        return self._whole().data_ptr()
 
     def _write_back(self, whole: Tensor) -> None:
         if internals.is_tracing():

@@ -34,7 +34,8 @@ class Progress:
     verdict: str = ""  # why it gave up on the group
 
 
-progress_by_group: dict[str, Progress] = {}
+#: By world, then by the name of the group.
+progress_in: weakref.WeakKeyDictionary[dist.ProcessGroup, dict[str, Progress]] = weakref.WeakKeyDictionary()
 
 
 class Answer(NamedTuple):
@@ -54,8 +55,9 @@ class Roll:
         prefix = f"cp_compile/{os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')}"
         # A connection of its own, which a blocking call of the program does not hold up.
         self.store, self._rank = dist.PrefixStore(prefix, world.get_group_store().clone()), world.rank()
-        self.world, self._answered = weakref.ref(world), 0
+        self._progress, self._answered = progress_in.setdefault(world, {}), 0
         self.store.add("asked", 0)
+        self.publish()  # over the last words of an earlier world
 
     def ask(self) -> int:
         return self.store.add("asked", 1)
@@ -78,8 +80,13 @@ class Roll:
         return {rank: read(f"answer/{rank}") for rank in ranks}
 
     def publish(self, where: str = "", exit_error: str = "") -> None:
-        groups = {name: asdict(progress) for name, progress in list(progress_by_group.items())}
+        groups = {name: asdict(progress) for name, progress in list(self._progress.items())}
         self.store.set(f"answer/{self._rank}", json.dumps([self._answered, where, exit_error, groups]))
+
+    def leave(self, error: BaseException | None) -> None:
+        if error:
+            with contextlib.suppress(RuntimeError):
+                self.publish(exit_error=describe(error))
 
     def answer(self) -> None:
         asked = int(self.store.get("asked"))
@@ -102,16 +109,18 @@ def _module(frame: Any) -> str:
 
 
 _lock = threading.Lock()
-_latest: list[Roll] = []
+_rolls: weakref.WeakKeyDictionary[dist.ProcessGroup, Roll] = weakref.WeakKeyDictionary()
 
 
 def current() -> Roll:
     world = dist.group.WORLD
     assert world is not None
     with _lock:
-        if not _latest or _latest[0].world() is not world:
-            _latest[:] = [Roll(world)]
-        return _latest[0]
+        if world not in _rolls:
+            _rolls[world] = roll = Roll(world)
+            # A script may destroy its group in a ``finally`` block. The store must not outlive the group.
+            weakref.finalize(world, lambda: roll.leave(sys.exc_info()[1])).atexit = False
+        return _rolls[world]
 
 
 def attend() -> None:
@@ -124,20 +133,25 @@ def attend() -> None:
 def _start(process: int) -> None:
     stop = threading.Event()
 
+    deserted: weakref.WeakSet[dist.ProcessGroup] = weakref.WeakSet()
+
+    def look(world: dist.ProcessGroup | None) -> None:
+        if world is not None and world not in deserted:
+            try:
+                if dist.get_backend(world) != "fake":
+                    current().answer()
+            except (AssertionError, ValueError, RuntimeError):  # the world or its store has gone
+                deserted.add(world)
+
     def listen() -> None:
-        with contextlib.suppress(RuntimeError):  # the store has gone, and the job with it
-            while not stop.wait(INTERVAL):
-                with contextlib.suppress(AssertionError, ValueError):  # no world yet, or no longer
-                    if dist.get_backend() != "fake":
-                        current().answer()
+        while not stop.wait(INTERVAL):
+            look(dist.group.WORLD)
 
     def leave() -> None:
         stop.set()
         thread.join(1.0)
-        if error := getattr(sys, "last_value", None):  # set by the interpreter for an exception that nobody caught
-            for roll in _latest:
-                with contextlib.suppress(RuntimeError):
-                    roll.publish(exit_error=describe(error))
+        for roll in list(_rolls.values()):
+            roll.leave(getattr(sys, "last_value", None))  # the exception that nobody caught
 
     thread = threading.Thread(target=listen, name="cp_compile roll call", daemon=True)
     thread.start()

@@ -28,7 +28,7 @@ class Program:
     """
 
     def __init__(self, text: str) -> None:
-        self.steps, self.results, self.width = json.loads(text)
+        self.steps, self.results, self.width, self.inner = json.loads(text)
 
     def __call__(self, *inputs: Tensor) -> list[Tensor]:
         """The values that the results name, for one chunk. The first input has rows."""
@@ -57,11 +57,11 @@ _parse = functools.cache(Program)
 
 
 @functools.cache
-def _compile(text: str, rows: tuple[Any, ...], shared: tuple[Any, ...]) -> Callable[..., Sequence[Tensor]]:
+def _compile(text: str, size: int, rows: tuple[Any, ...], shared: tuple[Any, ...]) -> Callable[..., Sequence[Tensor]]:
     fake_mode, symbol = internals.size_symbols()
     with internals.real_tensors(), torch.inference_mode(False), torch.no_grad():
         with fake_mode:
-            count = symbol(CPU_ROWS + 1)
+            count = symbol(size)  # the largest, from which Inductor chooses the width of its indices
             inputs = [torch.empty(count, width, dtype=dtype, device=device) for width, dtype, device in rows]
             inputs += [torch.empty_strided(*layout, dtype=dtype, device=device) for *layout, dtype, device in shared]
         graph = make_fx(lambda *args: _parse(text)(*args[:-1]), tracing_mode="symbolic")(*inputs, count)
@@ -71,13 +71,13 @@ def _compile(text: str, rows: tuple[Any, ...], shared: tuple[Any, ...]) -> Calla
 
 def _run(rows: list[Tensor], shared: list[Tensor], text: str, fuses: bool) -> list[Tensor]:
     program, first, count = _parse(text), rows[0], len(rows[0])
-    size = max(CPU_ROWS if first.is_cpu else DEVICE_ROWS, first.shape[1])
+    size = max(CPU_ROWS if first.is_cpu else DEVICE_ROWS, program.inner)
     outputs: list[Tensor] = []
     with torch.autocast(first.device.type, enabled=False):
         step: Callable[..., Sequence[Tensor]] = program
         if fuses and count:
             layouts = tuple((x.shape, x.stride(), x.dtype, x.device) for x in shared)
-            step = _compile(text, tuple((x.shape[1], x.dtype, x.device) for x in rows), layouts)
+            step = _compile(text, size, tuple((x.shape[1], x.dtype, x.device) for x in rows), layouts)
         for start in range(0, max(count, 1), size):
             parts = program.by_result(step(*(x[start : start + size].contiguous() for x in rows), *shared))
             dtypes = [values[0].dtype for _, values in parts]

@@ -68,16 +68,19 @@ class CompiledGraph:
         """The outputs, and the call's number."""
         watch = self.group.watch
         watch.timeout = self.settings.timeout
-        agreement = self._agree(args)
-        for number in self.averaged if torch.is_grad_enabled() else ():
-            plain[number] = averaging.averaged(plain[number], self.group)
+        numbers = self.averaged if torch.is_grad_enabled() else ()
+        parameters = [plain[number] for number in numbers]
+        agreement = self._agree(args, flag=any(map(internals.has_hooks, parameters)))
+        if parameters:
+            for number, x in zip(numbers, averaging.averaged(parameters, self.group, agreement.any_flag)):
+                plain[number] = x
         with watch.forward_pass():
             outputs = list(self.compiled(*plain))
         agreement.finish()
         self._watch_backward(outputs, agreement.number)
         return outputs, agreement.number
 
-    def _agree(self, args: Sequence[Any]) -> Agreement:
+    def _agree(self, args: Sequence[Any], flag: bool) -> Agreement:
         """Inputs are compared at every call. Parameters are at their calls 1, 2, 4, 8 and so on, and
         whenever the ranks have written to them a different number of times."""
         facts: dict[tuple[str, str], Any] = {("step", ""): "a compiled call", ("program", "hash"): self.program}
@@ -93,7 +96,7 @@ class CompiledGraph:
                 facts |= {("input", f"{formal.name}, part {i},"): part for i, part in enumerate(_extras(x, formal))}
             else:
                 facts["input", formal.name] = _comparable(x)
-        return Agreement(self.group, self.device, facts, unchanged, hint=writes)
+        return Agreement(self.group, self.device, facts, unchanged, writes, flag)
 
     def _watch_backward(self, outputs: Sequence[Any], call: int) -> None:
         """Have the graph's backward compare the gradients of the outputs that are whole, and say when it is done."""

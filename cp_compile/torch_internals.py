@@ -59,6 +59,8 @@ is_transformed = torch._C._functorch.is_functorch_wrapped_tensor
 without_saved_tensor_hooks = torch._dynamo.utils._disable_saved_tensors_hooks_during_tracing
 detect_fake_mode: Callable[..., Any] = _detect_fake_mode
 backward_task = torch._C._current_graph_task_id
+#: False under ``autograd.grad`` and ``backward(inputs=...)``.
+accumulates_all_gradients = torch.autograd._is_checkpoint_valid
 active_ddp = torch.nn.parallel.DistributedDataParallel._get_active_ddp_module
 #: A thread with a frame in one of these modules is compiling.
 COMPILERS = {
@@ -169,7 +171,7 @@ def fsdp_unsharded(record: Any) -> Tensor | None:
 
 
 def has_hooks(x: Tensor) -> bool:
-    return bool(x._backward_hooks)
+    return bool(x._backward_hooks or x._post_accumulate_grad_hooks)
 
 
 def local_part(x: Any) -> Tensor:

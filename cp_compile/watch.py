@@ -36,7 +36,8 @@ class Watch:
     def __init__(self, group: dist.ProcessGroup) -> None:
         self._group, self._name = weakref.ref(group), group.group_name
         self._me, self._ranks = dist.get_rank(), dist.get_process_group_ranks(group)
-        self._progress = roll_call.progress_by_group[self._name] = Progress()
+        self._progress = Progress()
+        roll_call.progress_in.setdefault(dist.group.WORLD or group, {})[self._name] = self._progress
         # Between roll calls. Each reads the whole group's answers, so a large group asks less often.
         self._pause = 3 * roll_call.INTERVAL * max(1, len(self._ranks) / 32)
         self._meetings: tuple[int, str] = 0, ""  # how many have taken place, and the last

@@ -22,6 +22,8 @@ def use_context_parallelism(trainer, cp):
     accelerator, args = trainer.accelerator, trainer.args
     mesh = init_device_mesh(args.device.type, (args.world_size // cp, cp), mesh_dim_names=("dp", "cp"))
     groups, group = mesh["dp"].size(), mesh["dp"].get_local_rank()
+    if args.ddp_find_unused_parameters is None:  # the search copies the outputs, which would gather the logits
+        accelerator.ddp_handler.find_unused_parameters = False
     trainer.model.compile(backend="cp", options={"mesh": mesh["cp"]})
 
     def prepare(loader, **_):
@@ -64,7 +66,6 @@ def make_trainer(folder, length, batch_size):
         learning_rate=0.5,
         logging_steps=1,
         save_strategy="no",
-        ddp_find_unused_parameters=False,
         use_cpu=not torch.cuda.is_available(),
     )
     return Trainer(model, args, train_dataset=data[:12], eval_dataset=data[12:])

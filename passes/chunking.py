@@ -17,6 +17,7 @@ import torch
 from torch.fx import Graph, Node
 
 from cp_compile import torch_internals as internals
+from cp_compile.layout import formula
 from cp_compile.passes.linearity import is_linear
 from cp_compile.passes.nodes import SIZE_QUERIES, Builder, aten, downstream, packet, tangents, upstream, value
 from cp_compile.passes.ordering import COMMUNICATING, save
@@ -111,6 +112,9 @@ def _in_one_pass(
     sources = [node for node in tangents(graph) if node in needed]
     if len(sources) != 1 or value(sources[0]).ndim or any(value(x).dtype == torch.float16 for x in region.wide):
         raise Unsupported  # float16 needs its loss scale from the start
+    is_checkpointed = any("RECOMPUTE" in str(node.meta.get("recompute")) for node in region.wide)
+    if is_checkpointed or (isinstance(formula(region.rows), int) and region.rows < region.inner):
+        raise Unsupported  # it would save a gradient the size of the weight, where the user wants less saved
     (tangent,), place = sources, early[-1]
     varying = downstream(graph, sources) & needed
     inputs = upstream(graph, [found.node for found in (*writer.rows, *writer.shared)])

@@ -13,7 +13,7 @@ from cp_compile import torch_internals as internals
 from cp_compile.logits import Head, Step
 from cp_compile.passes.boundaries import outputs_of, unshared_outputs
 from cp_compile.passes.capture.scores import name_of
-from cp_compile.passes.nodes import Builder, aten, is_pristine, is_tensor, value
+from cp_compile.passes.nodes import Builder, aten, downstream, is_pristine, is_tensor, same, value
 from cp_compile.passes.wide import is_worth_chunking
 
 _ELEMENTWISE = ("float", "to", "contiguous", "mul", "div", "truediv", "tanh")
@@ -77,6 +77,10 @@ def hoist_slices(graph: Graph, ranks: int) -> None:
             continue
         last = parts[-1] if ... in parts or len(parts) == value(source).ndim else ...
         if last not in (..., slice(None)):
+            continue
+        # The slice becomes contiguous, so what was a copy of it may become a view. Nobody must be able to tell.
+        alike = [x for x in downstream(graph, [node]) if is_tensor(x) and same(value(x).numel(), value(node).numel())]
+        if not all(is_pristine(x) and graph.output_node() not in x.users for x in alike):
             continue
         with Builder(graph).before(logits.linear) as build:
             logits.linear.update_arg(0, build(operator.getitem, logits.linear.args[0], key))

@@ -54,6 +54,7 @@ class Region:
 
     def __init__(self, seed: Node) -> None:
         self.rows, self.width = value(seed).shape
+        self.inner = value(seed.args[-1]).shape[0]
         self.wide, pending = {seed}, [seed]
         for node in pending:
             sources = [] if packet(node) in PRODUCTS else tensor_operands(node)
@@ -98,7 +99,10 @@ class Writer:
             return offsets[x.kind] + x.number
 
         numbered = [[kind, *map(number, references)] for kind, *references in results]
-        self.text = json.dumps([self._steps, numbered, region.width], default=lambda x: {"value": number(x)})
+        self.text = json.dumps(
+            [self._steps, numbered, formula(region.width), formula(region.inner)],
+            default=lambda x: {"value": number(x)},
+        )
 
     def _result(self, node: Node) -> tuple[Any, ...]:
         if packet(node) is aten.mm and (left := _transposed(node.args[0])):

@@ -78,6 +78,22 @@ def test_a_loss_runs_in_chunks(pool, name):
     pool.run(2, _loss, name, 23, {})
 
 
+def writes_to_a_copy(x, y):
+    shifted = x[:, :-1]
+    copied = shifted.contiguous()
+    copied /= 2
+    return entropy(copied, y[:, 1:]) + shifted.logsumexp(-1).mean()
+
+
+def test_a_copy_of_sliced_logits_stays_a_copy(pool):
+    pool.run(2, _copy)
+
+
+def _copy():
+    with small_chunks():
+        check(Model(writes_to_a_copy), torch.randn(2, 23, 8), tokens(23))
+
+
 def _unchunked(loss):
     """With as many rows on a rank as the vocabulary has entries, so that sizes tell nothing."""
     model = Model({"over tokens": lambda x, y: x.flatten(0, 1).softmax(0).amax(), "plain": entropy}[loss])

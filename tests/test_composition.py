@@ -140,6 +140,29 @@ def _outside_the_wrapper():
         cp_compile.reduce_once(reference)
 
 
+def _passes_that_ddp_ignores():
+    model, x = Attention(), torch.randn(2, 23, 16)
+    expected = torch.autograd.grad(model(x), list(model.parameters()))
+    ddp = cp_compile.reduce_once(DistributedDataParallel(model, process_group=group()))
+    program = cp(ddp, fullgraph=False)
+    for loss in [program(x), program(x)]:
+        loss.backward()
+    torch.testing.assert_close([x.grad / 2 for x in model.parameters()], expected)
+    model.zero_grad()
+    seen = []
+    with contextlib.ExitStack() as hooks:
+        if group().rank() == 0:
+            hooks.enter_context(model.q.weight.register_post_accumulate_grad_hook(lambda x: seen.append(x.grad + 0)))
+        program(x).backward()
+    torch.testing.assert_close([x.grad for x in model.parameters()], expected)
+    torch.testing.assert_close(seen, [model.q.weight.grad] * (group().rank() == 0))
+    torch.testing.assert_close(torch.autograd.grad(program(x), list(model.parameters())), expected)
+
+
+def test_second_passes_hooks_on_one_rank_and_autograd_grad(pool):
+    pool.run(2, _passes_that_ddp_ignores)
+
+
 def test_gradients_that_no_wrapper_averages_are_still_right(world):
     world(_outside_the_wrapper)
 

@@ -215,6 +215,7 @@ def _masks_between_graphs():
     document, inputs = torch.arange(300) // 70, qkv(300, batch=1, heads=1)
     expected, masks = make(document), cp(make)(document)
     document.zero_()  # too late to matter
+    assert group().rank() or masks[0].sum() == expected[0].sum()  # one rank alone may look
     for mask, plain in zip(masks, expected):
         with recording() as record:
             out = cp(F.scaled_dot_product_attention)(*inputs, mask)
