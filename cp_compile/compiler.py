@@ -44,6 +44,7 @@ def with_inductor(
     module: GraphModule, inputs: Sequence[Any], run: JointPass, key: str, options: dict[str, Any]
 ) -> Callable[..., Any]:
     """`key` must name all that `run` depends on: the ranks of a machine share Inductor's disk cache."""
+    inputs = list(map(internals.under_its_final_name, inputs))
     theirs = options.get("joint_custom_pre_pass", internals.inductor_config.joint_custom_pre_pass)
     ours = {"joint_custom_pre_pass": _InductorPass(run, key, theirs), "use_joint_graph_passes": True}
     with internals.recomputing_cheap_values():

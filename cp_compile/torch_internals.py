@@ -208,6 +208,13 @@ def hint(size: Any) -> int:
     return 2 if value is None else value
 
 
+def under_its_final_name(x: Any) -> Any:
+    """A size whose symbol has been found equal to another. Inductor 2.11 would bind only the old one."""
+    if isinstance(x, torch.SymInt) and x.node.expr.is_Symbol and x.node.expr != x.node._expr:
+        return x.node.shape_env.create_symintnode(x.node.expr, hint=x.node.hint)
+    return x
+
+
 def inductor_options(mode: str | None, options: dict[str, Any]) -> dict[str, Any]:
     """`mode` and Inductor's own options, checked and merged as the default backend does."""
     return torch._TorchCompileInductorWrapper(mode, options, None).config

@@ -51,7 +51,9 @@ def train(folder, cp, steps, length, layers=2):
     parallel = functools.partial(torch.compile, backend="cp", options={"mesh": mesh["cp"]})
     for number, layer in enumerate(model.model.layers):
         # Dynamo does not enter a checkpoint that it meets after FSDP2's hooks, so each is compiled by itself too.
-        model.model.layers[number] = fully_shard(parallel(checkpoint_wrapper(layer)), mesh=dp_cp)
+        block = checkpoint_wrapper(layer)
+        block.forward = parallel(block.forward)
+        model.model.layers[number] = fully_shard(block, mesh=dp_cp)
     cp_compile.reduce_once(fully_shard(model, mesh=dp_cp))
     compiled = parallel(model)
     optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3)

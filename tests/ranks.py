@@ -16,6 +16,7 @@ import cp_compile
 
 _groups = {}
 _PRELOADED = ["cp_compile.backend", "transformers.models.llama.modeling_llama", "torch._dynamo.trace_rules"]
+_PRELOADED += ["transformers.trainer", "torch.distributed.checkpoint.state_dict", "torch._inductor.fx_passes.post_grad"]
 
 
 def group(name="current"):

@@ -18,7 +18,7 @@ import cp_compile
 @pytest.mark.parametrize(
     ("options", "words"),
     [
-        ({"stratgy": "ring"}, "Did you mean 'strategy'.*mesh, kernel, outputs, strict, compiler"),
+        ({"stratgy": "ring"}, "Did you mean 'strategy'.*mesh, kernel, outputs, strict, chunk_logits"),
         ({"strategy": "star"}, "'star', but must be one of 'auto', 'ring', 'all_gather'"),
         ({"strict": "maybe"}, "True or False"),
         ({"mesh": 2}, "a process group"),

@@ -75,7 +75,7 @@ def _loss(name, length, options):
 
 @pytest.mark.parametrize("name", LOSSES)
 def test_a_loss_runs_in_chunks(pool, name):
-    pool.run(2, _loss, name, 23, {})
+    pool.run(2, _loss, name, 23, {"dynamic": name == "shifted"})
 
 
 def writes_to_a_copy(x, y):
@@ -110,8 +110,8 @@ def _returned_logits():
     model = causal_lm(vocab_size=VOCABULARY, num_hidden_layers=1, use_cache=False, tie_word_embeddings=True)
     ids, reference = tokens(37, vocabulary=VOCABULARY), copy.deepcopy(model)
     with small_chunks():
-        assert chunked_passes(check(model, kwargs={"input_ids": ids, "labels": ids}, dynamic=True)) == 1
-        out = cp(model, dynamic=True)(input_ids=ids, labels=ids)
+        assert chunked_passes(check(model, kwargs={"input_ids": ids, "labels": ids})) == 1
+        out = cp(model)(input_ids=ids, labels=ids)
     out.loss.backward()
     torch.optim.SGD(model.parameters(), 1.0).step()
     assert "data" not in vars(out.logits._contents)  # nothing has computed them
@@ -122,7 +122,7 @@ def test_returned_logits_wait_until_they_are_read(pool):
     pool.run(2, _returned_logits)
 
 
-def _autocast(compiler):
+def _autocast():
     model = Model(lambda x, y: (entropy(x.float(), y), x))
     inputs = torch.randn(2, 45, 8), tokens(45, vocabulary=VOCABULARY)
 
@@ -134,12 +134,10 @@ def _autocast(compiler):
 
     exact = gradient(model, False)
     with small_chunks(), recording() as record:
-        assert relative_error(gradient(cp(model, compiler=compiler)), exact) < 2 * relative_error(
-            gradient(model), exact
-        )
+        assert relative_error(gradient(cp(model)), exact) < 2 * relative_error(gradient(model), exact)
     assert record.attention[0].call.group.size == group().size()
-    assert rowwise._compile.cache_info().misses == 1
+    assert chunked_passes(record) == 1
 
 
-def test_chunks_under_autocast_and_inductor(pool):
-    pool.run(2, _autocast, "inductor")
+def test_chunks_under_autocast(pool):
+    pool.run(2, _autocast)

@@ -255,7 +255,7 @@ class Attention(torch.nn.Module):
     def forward(self, x):
         x = self.norm(self.enter(x))
         q, k, v = (each(x).unflatten(-1, (-1, 4)).transpose(1, 2) for each in (self.q, self.k, self.v))
-        mask = torch.ones(q.shape[2], q.shape[2], dtype=torch.bool).tril()
+        mask = torch.full((q.shape[2], q.shape[2]), -torch.inf).triu(1)
         mask = DTensor.from_local(mask, q.device_mesh) if isinstance(q, DTensor) else mask
         return self.out(F.scaled_dot_product_attention(q, k, v, mask).transpose(1, 2).flatten(2)).sin().mean()
 
