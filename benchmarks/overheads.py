@@ -49,7 +49,7 @@ def step(device, lengths):
         for length in lengths:
             for mask in ("causal", "documents"):
                 inputs, samples = recipes.batch(length, device, mask == "documents"), []
-                for _ in range(8):
+                for _ in range(14):
                     spent.clear()
                     plan._slot.cache_clear()
                     samples.append((timed(functools.partial(ours, *inputs))[1], spent["checks"], spent["plans"]))

@@ -141,11 +141,12 @@ def reshard(group: Group, local: Tensor, source: Shard, target: Shard) -> Tensor
     arriving = by_peer(new, [(owner, count) for owner, to, count in pieces if to == me])
     staying, leaving[me], arriving[me] = list(zip(arriving[me], leaving[me])), [], []
     shapes = [(sum(map(len, views)), *new.shape[1:]) for views in arriving]
-    wait = exchange(group, [torch.cat([old[:0], *views]) for views in leaving], shapes)
+    is_needed = any(owner != to for owner, to, _ in pieces)  # on any rank
+    wait = exchange(group, [torch.cat([old[:0], *views]) for views in leaving], shapes) if is_needed else None
     for slot, tokens in staying:
         slot.copy_(tokens)
     slots = [view for views in arriving for view in views]
-    for slot, tokens in zip(slots, unpack(wait(), [slot.shape for slot in slots])):
+    for slot, tokens in zip(slots, unpack(wait(), [slot.shape for slot in slots]) if wait else ()):
         slot.copy_(tokens)
     return result
 

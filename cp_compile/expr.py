@@ -286,8 +286,12 @@ class Values:
 
     def indices(self, node: Expr) -> tuple[Tensor, ...]:
         """Where a load reads, within range."""
-        indices = zip(map(self, node.args), self.operands[node.value].shape)
-        return tuple(torch.where(i < 0, i + size, i).clamp(0, size - 1) for i, size in indices)
+
+        def within(index: Expr, size: int) -> Tensor:
+            i, is_natural = self(index), index.op == "var" or (index.op == "const" and index.value >= 0)
+            return (i if is_natural else torch.where(i < 0, i + size, i)).clamp(0, size - 1)
+
+        return tuple(map(within, node.args, self.operands[node.value].shape))
 
     def _compute(self, node: Expr) -> Tensor:
         if node.op == "var":

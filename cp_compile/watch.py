@@ -41,6 +41,8 @@ class Watch:
         # Between roll calls. Each reads the whole group's answers, so a large group asks less often.
         self._pause = 3 * roll_call.INTERVAL * max(1, len(self._ranks) / 32)
         self._meetings: tuple[int, str] = 0, ""  # how many have taken place, and the last
+        # A little under the process group's own, whose error would name no rank.
+        self._default_timeout = 0.9 * internals.timeout_of(group)
         #: The setting of the latest call.
         self.timeout: float | None = None
         #: The autograd task in which a graph's backward has begun and not ended.
@@ -133,8 +135,7 @@ class Watch:
             progress.interruption = ""
 
     def _timeout(self) -> float:
-        """By default a little under the process group's own, whose error would name no rank."""
-        return self.timeout or 0.9 * internals.timeout_of(self._group())
+        return self.timeout or self._default_timeout
 
     def _patiently(self, poll: Poll, timeout: float, is_late: Callable[[Progress], bool]) -> Answers | None:
         """None once `poll` succeeds, or the last answers at the deadline. Any rank's compiling puts that off."""

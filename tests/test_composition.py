@@ -261,7 +261,8 @@ class Attention(torch.nn.Module):
 
 
 def _tensor_parallel(style):
-    model, x, mesh = Attention(), torch.randn(2, 36, 16), mesh_of(cp=2, tp=2)
+    batch = 1 if style == "dtensor" else 2  # on a CPU, torch 2.11's DTensor can do no more, even eagerly
+    model, x, mesh = Attention(), torch.randn(batch, 36, 16), mesh_of(cp=2, tp=2)
     reference = copy.deepcopy(model)
     expected = reference(x)
     expected.backward()

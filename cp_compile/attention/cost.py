@@ -62,7 +62,7 @@ class Cost:
         self._outward, self.forward_bytes = outward, outward + self._queries.sum(1) * self._out
         q_length, kv_length = problem.queries.borders[-1], problem.keys.borders[-1]
         if problem.queries.owners is None:  # every rank gets every partial result
-            self.forward_bytes += (problem.ranks - 1) * problem.heads * q_length * self._out
+            self.forward_bytes += (problem.ranks - 1) * problem.heads * q_length * widths.bytes_of(0, widths.value + 1)
 
         largest = self._by_round(self._kv_bytes).max()
         at_once = min(self._kv_bytes.sum(1).max(), 2 * largest // len(reads))

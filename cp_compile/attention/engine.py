@@ -163,10 +163,10 @@ class Attention:
             if self.queries.leaves(step) and not at_home:
                 self.queries.send_back(step, [Cargo(partial.out.to(q.dtype)), Cargo(partial.lse)], deliver)
         if self.call.q_layout is None and self.call.kv_layout is not None:
-            waits = [collectives.all_gather(self.call.group, x) for x in (result.out.to(q.dtype), result.lse)]
+            mine = torch.cat([result.out, result.lse[..., None]], -1)  # in one message, since latency is all
             result = _Softmax(self.q, width)
-            for out, lse in zip(*[wait() for wait in waits]):
-                result.merge((ALL,), out, lse)
+            for part in collectives.all_gather(self.call.group, mine)():
+                result.merge((ALL,), part[..., :-1], part[..., -1])
         return result.out.to(self.q.dtype), result.lse
 
     def backward(self, upstream: Upstream, wanted: Sequence[int]) -> list[Tensor]:
