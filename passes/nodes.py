@@ -243,7 +243,9 @@ class Builder:
         if same_shape(fake.shape, shape):
             return x
         with self._fake_mode, internals.enable_python_dispatcher():
-            is_view = internals.storage_id(fake.reshape(shape)) == internals.storage_id(fake)
+            is_static = all(isinstance(size, int) for size in (*fake.shape, *fake.stride()))
+            is_view = is_static and fake.is_contiguous()
+            is_view = is_view or internals.storage_id(fake.reshape(shape)) == internals.storage_id(fake)
         return self(aten.view.default, x if is_view else self.contiguous(x), list(shape))
 
     def contiguous(self, x: Node) -> Node:
@@ -266,8 +268,8 @@ class Builder:
     def iota(self, length: Size, device: torch.device) -> Node:
         return self(prims.iota.default, length, start=0, step=1, dtype=torch.int64, device=device, requires_grad=False)
 
-    def full(self, shape: Sequence[Size], fill: float, like: Tensor) -> Node:
-        return self(aten.full.default, list(shape), fill, dtype=like.dtype, device=like.device)
+    def full(self, shape: Sequence[Size], fill: float, like: Tensor, dtype: torch.dtype | None = None) -> Node:
+        return self(aten.full.default, list(shape), fill, dtype=dtype or like.dtype, device=like.device)
 
     def inline(self, function: Callable[..., Any], *inputs: Any, **options: Any) -> Any:
         """Insert the ATen ops that `function` runs. `inputs` is a pytree with nodes in it."""

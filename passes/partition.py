@@ -79,7 +79,7 @@ class _Rewrite:
         elif split:
             local_operands = list(map(self.get, operands, split.operands))
             self._define(node, local_node(self.build, node, split, local_operands, self.group.rank))
-            if node not in self.sharding.anchored:
+            if node not in self.sharding.anchored and not all(isinstance(x, Partial) for x in split.results):
                 node.args, node.kwargs = with_operands(node, [self.get(x, None) for x in operands])
         elif node.op == "output":
             results = {x: self._identical(x) if x in self.gradients else self.get(x, None) for x in operands}
@@ -96,8 +96,12 @@ class _Rewrite:
             assert list(map(internals.hint, expected)) == list(map(internals.hint, value(local).shape)), (
                 node.format_node()
             )
-            if isinstance(placement, Partial):
+            if isinstance(placement, Partial) and not all(self._passes_on(user, node) for user in node.users):
                 self.get(node, None)  # at once, so that it can share a message with its neighbours
+
+    def _passes_on(self, user: Node, partial: Node) -> bool:
+        split = self.sharding.splits.get(user)
+        return split is not None and list(split.operands) == [self.sharding.placement(partial)]
 
     def get(self, node: Node, wanted: Placement) -> Node:
         """The value of an old node in the placement `wanted`."""
@@ -111,7 +115,7 @@ class _Rewrite:
         build, group, anchored = self.build, self.group, self.sharding.is_anchored(node)
         if isinstance(wanted, Partial):
             assert wanted == SUM
-            is_first = build(aten.full.default, [], group.rank == 0, dtype=torch.bool, device=value(node).device)
+            is_first = build.full([], group.rank == 0, value(node), torch.bool)
             return build(aten.where.self, is_first, self.get(node, None), build.full([], 0, value(node)))
         if isinstance(wanted, Shard):
             if anchored and isinstance(held, Shard) and is_same_axis(held, wanted):
