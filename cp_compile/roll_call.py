@@ -42,6 +42,8 @@ class Answer(NamedTuple):
     where: str
     exit_error: str
     progress: Progress
+    #: A collective of the program's own that it waits for: the function, the group, and its number in that group.
+    blocked_in: tuple[str, str, int] | None
 
 
 def describe(error: BaseException) -> str:
@@ -72,16 +74,16 @@ class Roll:
         def read(key: str) -> Answer | None:
             if not self.store.check([key]):
                 return None
-            answered, where, exit_error, groups = json.loads(self.store.get(key))
+            answered, where, exit_error, groups, blocked_in = json.loads(self.store.get(key))
             progress = Progress(**groups.get(group, {}))
             is_valid = answered >= asked or exit_error or progress.verdict
-            return Answer(where, exit_error, progress) if is_valid else None
+            return Answer(where, exit_error, progress, blocked_in and tuple(blocked_in)) if is_valid else None
 
         return {rank: read(f"answer/{rank}") for rank in ranks}
 
-    def publish(self, where: str = "", exit_error: str = "") -> None:
+    def publish(self, where: str = "", exit_error: str = "", blocked_in: Any = None) -> None:
         groups = {name: asdict(progress) for name, progress in list(self._progress.items())}
-        self.store.set(f"answer/{self._rank}", json.dumps([self._answered, where, exit_error, groups]))
+        self.store.set(f"answer/{self._rank}", json.dumps([self._answered, where, exit_error, groups, blocked_in]))
 
     def leave(self, error: BaseException | None) -> None:
         if error:
@@ -96,12 +98,16 @@ class Roll:
         stacks = {thread: list(traceback.walk_stack(frame)) for thread, frame in sys._current_frames().items()}
         if any(_module(frame) in internals.COMPILERS for stack in stacks.values() for frame, _ in stack):
             self.store.add("compiling", 1)
+        main = stacks.get(threading.main_thread().ident or 0, [])
+        awaited = main and internals.awaited_collective(main[0][0])
         places = (
             f"{frame.f_code.co_filename}:{line}"
-            for frame, line in stacks.get(threading.main_thread().ident or 0, ())
+            for frame, line in main
             if _module(frame).split(".")[0] not in _NOT_THE_USERS and not frame.f_code.co_filename.startswith("<")
         )
-        self.publish(next(places, "an unknown line"))
+        self.publish(
+            next(places, "an unknown line"), "", awaited and (*awaited, internals.collectives_started(awaited[1]))
+        )
 
 
 def _module(frame: Any) -> str:

@@ -152,6 +152,21 @@ def abort(group: Any) -> None:
                     backend.recv([torch.empty(1, device="cpu")], peer, 2**31 - 1).wait(timedelta(milliseconds=1))
 
 
+def collectives_started(name: str) -> int | None:
+    """By this rank in the named process group, by any caller. None if it is no member."""
+    with contextlib.suppress(RuntimeError, ValueError):
+        return resolve_process_group(name)._get_sequence_number_for_group()
+    return None
+
+
+def awaited_collective(frame: Any) -> tuple[str, str] | None:
+    """The function's name and the group's, if the frame is one of ``torch.distributed`` that waits for a collective."""
+    if frame.f_globals is not vars(torch.distributed.distributed_c10d) or "async_op" not in frame.f_locals:
+        return None
+    group = frame.f_locals.get("group") or torch.distributed.group.WORLD
+    return (frame.f_code.co_name, group.group_name) if group and "work" in frame.f_locals else None
+
+
 def ddp_parameters(ddp: Any) -> list[Tensor]:
     """Those whose gradients it averages."""
     return [x for x in ddp._module_parameters if x.requires_grad]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import time
 import weakref
@@ -21,6 +22,8 @@ Poll = Callable[[float], bool]
 Answers = Mapping[int, Answer | None]
 
 _SAME_CALLS = "Every rank of a group must make the same compiled calls, backward passes and gathers."
+#: Roll calls after which a rank in another collective is stuck, and not just about to return.
+_SIGHTINGS = 4
 _watches: weakref.WeakKeyDictionary[dist.ProcessGroup, Watch] = weakref.WeakKeyDictionary()
 
 
@@ -140,6 +143,7 @@ class Watch:
     def _patiently(self, poll: Poll, timeout: float, is_late: Callable[[Progress], bool]) -> Answers | None:
         """None once `poll` succeeds, or the last answers at the deadline. Any rank's compiling puts that off."""
         deadline, asked, compiles = time.monotonic() + timeout, 0, None
+        sightings: collections.Counter[Any] = collections.Counter()
         try:
             while not poll(self._pause):
                 roll = roll_call.current()
@@ -148,6 +152,7 @@ class Watch:
                 if asked:
                     answers = self._answers(asked)
                     self._check(answers, is_late)
+                    self._check_deadlock(answers, is_late, sightings)
                     if time.monotonic() > deadline:
                         return answers
                 asked = roll.ask()
@@ -166,12 +171,27 @@ class Watch:
         for answer in given.values():
             if answer.progress.verdict:
                 self._give_up(answer.progress.verdict)
-        for rank, (_, exit_error, progress) in given.items():
+        for rank, (_, exit_error, progress, _) in given.items():
             if exit_error and is_late(progress):
                 self._give_up(f"rank {rank} exited with {exit_error}")
             is_out_of_step = progress.started != self._progress.started or not self._progress.interruption
             if progress.interruption and is_late(progress) and is_out_of_step and not self._is_gathering():
                 self._give_up(f"rank {rank} left a compiled call that the others are in: it {progress.interruption}")
+
+    def _check_deadlock(
+        self, answers: Answers, is_late: Callable[[Progress], bool], sightings: collections.Counter[Any]
+    ) -> None:
+        """Give up on a rank that keeps waiting for this one in another collective, such as a barrier."""
+        for rank, answer in answers.items():
+            if answer and answer.blocked_in and is_late(answer.progress) and not self._progress.meeting:
+                function, group, number = answer.blocked_in
+                mine = internals.collectives_started(group)
+                ahead = self._progress.started - answer.progress.started if group == self._name else 0
+                sightings[rank, group, number] += mine is not None and mine - ahead < number
+                if sightings[rank, group, number] == _SIGHTINGS:
+                    self._give_up(
+                        f"rank {rank} skipped this call, and waits in {function} at {answer.where}. {_SAME_CALLS}"
+                    )
 
     def _is_gathering(self) -> bool:
         return bool(self._progress.meeting) and not self._progress.interruption

@@ -25,6 +25,7 @@ from cp_compile.attention import engine
 TIMEOUT = 3
 #: These must be noticed at once, so they keep the default timeout of about half an hour.
 NOTICED = ("dies", "raises", "raises_in_forward", "skips_a_call", "skips_backward", "branches", "gathers_alone")
+NOTICED += ("waits_elsewhere",)
 FAULTS = (*NOTICED, "stalls", "freezes", "raises_in_backward", "compiles_slowly", "all_raise", "interrupted")
 
 
@@ -65,6 +66,8 @@ def go_wrong(fault, program):
         survive_an_error_in(fault.removeprefix("raises_in_"), program)
     elif fault in ("stalls", "interrupted"):
         time.sleep(600)  # the stall
+    elif fault == "waits_elsewhere":
+        dist.barrier()
     elif fault == "skips_backward":
         step(program, 1, backward=False)
     elif fault == "branches":

@@ -29,6 +29,7 @@ def outcome(tmp_path_factory):
         ("stalls", 1, r"RankFailureError.*after 3 s, rank 2 has not come, and is at .*failing_job\.py:\d+"),
         ("freezes", 1, "RankFailureError.*after 3 s, rank 2 does not answer"),
         ("skips_a_call", 1, "RankMismatchError.*different values on rank 0 and rank 2"),
+        ("waits_elsewhere", 1, r"RankFailureError.*rank 2 skipped this call, and waits in barrier at .*failing_job"),
         ("skips_backward", 1, "RankMismatchError.*backward pass.*compiled call on rank 2"),
         ("branches", 1, "RankMismatchError.*rank 2.*same branches"),
         ("gathers_alone", 2, r"RankFailureError.*rank 2 exited with RankMismatchError.*cp_compile\.full"),
