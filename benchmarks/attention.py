@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from harness import Table, race, seconds
 
 import cp_compile
+from cp_compile.kernels import aten, cpu_race, matmul
 
 
 def program(mask):
@@ -86,6 +87,20 @@ def causal(device, lengths):
     table.finish("speed-up over PyTorch's ring")
 
 
+def cpu_kernels(device, widths):
+    """The rates behind ``kernel="auto"``, on dense tiles. Bare products are the ceiling for any kernel made of them."""
+    if device.type != "cpu":
+        return
+    table = Table("cpu-kernels", "head width", "ATen's flash op", "tiles on MKL", "tiles on oneDNN", "bare products")
+    rows, columns = 4096, 2560
+    for width in widths:
+        kernels = aten, matmul, cpu_race.onednn_tiles
+        times = [cpu_race.trial(kernel, torch.float32, width, rows, columns) for kernel in kernels]
+        times.append(cpu_race.products(width, rows, columns))
+        table.row(width, *(f"{14 * rows * columns * width / x / 1e9:.0f}" for x in times))
+    table.finish()
+
+
 def _agree(results):
     first, *others = results.values()
     for other in others:
@@ -101,7 +116,7 @@ def masks(device, lengths):
             training = race({"theirs": functools.partial(step, masked, *case.local), "ours": case.ours()}, _agree)
             with torch.no_grad():
                 ours = functools.partial(case.compiled(), *case.sharded[:3])
-                theirs = functools.partial(flex, *case.local[:3])
+                theirs = functools.partial(flex, *(x.detach() for x in case.local[:3]))
                 inference = race({"theirs": lambda f=theirs: [f()], "ours": lambda f=ours: local([f()])}, _agree)
             for times in (training, inference):
                 cells += [*map(seconds, times.values()), f"{times['theirs'] / times['ours']:.2f}x"]
@@ -126,6 +141,7 @@ if __name__ == "__main__":
         __doc__,
         {
             "causal": (causal, [1000, 4096, 12000, 32768]),
+            "cpu-kernels": (cpu_kernels, [64, 128]),
             "masks": (masks, [3000, 16384]),
             "strategies": (strategies, [2600]),
         },

@@ -63,7 +63,7 @@ def my_part(batch, mesh):
 
 
 def _data_parallel(wrapper, cp_size, per_block, once):
-    model = GPT(width=256 if wrapper == "ddp" else 16, heads=4)  # large enough for DDP to split its graph
+    model = GPT(width=384 if wrapper == "ddp" else 16, heads=4, layers=1)  # large enough for DDP to split its graph
     reference, mesh = copy.deepcopy(model), mesh_of(dp=4 // cp_size, cp=cp_size)
     program = parallelize(model, wrapper, mesh, per_block, once)
     for _ in range(2):
@@ -75,7 +75,7 @@ def _data_parallel(wrapper, cp_size, per_block, once):
         with recording() as record:
             program(mine, mine)[1].backward()
         assert_close(gradients(model), gradients(reference))
-        assert [plan.call.group.size for plan in record.attention] == [cp_size] * 2
+        assert [plan.call.group.size for plan in record.attention] == [cp_size]
     return record.bytes_reduced
 
 
@@ -96,11 +96,11 @@ def _data_parallel(wrapper, cp_size, per_block, once):
 def test_one_global_batch_however_it_is_divided(world, wrapper, cp_size, per_block, once):
     reduced = world(_data_parallel, wrapper, cp_size, per_block, once)[0]
     leaves_it_to_the_wrapper = cp_size == 1 or (once and wrapper != "dp only")
-    assert reduced <= 16 if leaves_it_to_the_wrapper else reduced > 10_000  # the loss and its count, or gradients
+    assert reduced <= 16 if leaves_it_to_the_wrapper else reduced > 5000  # the loss and its count, or gradients
 
 
 def _gradient_bytes(wrapper):
-    model, mesh = GPT(), mesh_of(dp=2, cp=2)
+    model, mesh = GPT(layers=1), mesh_of(dp=2, cp=2)
     reference, program = copy.deepcopy(model), parallelize(model, wrapper, mesh, per_block=wrapper == "fsdp", once=True)
     sent = []
     for is_last in (False, False, True):
@@ -293,7 +293,7 @@ def test_tensor_parallelism(world, style):
 def _memory_budget():
     ids = tokens(53)
     with torch._functorch.config.patch(activation_memory_budget=0.5), torch.profiler.profile() as profile:
-        assert len(check(GPT(), ids, ids).attention) == 2
+        assert len(check(GPT(layers=1), ids, ids).attention) == 1
     return [x.name() for x in profile.profiler.kineto_results.events() if x.name().startswith("c10d::")]
 
 

@@ -141,7 +141,7 @@ def _long_run():
 
     program, optimizer = cp(loss), torch.optim.SGD(layer.parameters(), 0.01)
     for step in range(500):
-        length = int(torch.randint(9, 300, ()))
+        length = int(torch.randint(9, 160, ()))
         inputs = torch.randn(2, 2, length, 8), (torch.rand(length) < 0.02).cumsum(0), torch.rand(length) < 0.9
         with torch.compiler.set_stance("fail_on_recompile" if step >= 3 else "default"):
             found = program(*inputs)

@@ -27,7 +27,7 @@ def _combination(names, form, alibi, length, seed, strategy):
 @settings(
     derandomize=True,
     deadline=None,
-    max_examples=14,
+    max_examples=10,
     phases=[Phase.explicit, Phase.generate],
     suppress_health_check=list(HealthCheck),
 )

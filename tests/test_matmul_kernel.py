@@ -60,8 +60,8 @@ def test_onednn_products(name, monkeypatch):
 
 @pytest.mark.parametrize(("lead", "tiles", "wins"), [(1.2, 0.1, False), (2.0, 1.1, False), (2.0, 0.7, True)])
 def test_the_tiles_are_taken_where_they_are_faster(lead, tiles, wins, monkeypatch):
-    monkeypatch.setattr(cpu_race, "_seconds", lambda function: 1 / 7 / lead)
-    monkeypatch.setattr(cpu_race, "_trial", lambda kernel, *_: 1.0 if kernel is aten else tiles)
+    monkeypatch.setattr(cpu_race, "products", lambda *_: 1 / lead)
+    monkeypatch.setattr(cpu_race, "trial", lambda kernel, *_: 1.0 if kernel is aten else tiles)
     assert cpu_race.winner.__wrapped__(torch.float32, 8) is (cpu_race.onednn_tiles if wins else aten)
 
 

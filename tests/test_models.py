@@ -18,10 +18,10 @@ def _model(name, length, training, **options):
     return [plan.cost.schedule.strategy for plan in record.attention]
 
 
-@pytest.mark.parametrize("training", [True, False])
 @pytest.mark.parametrize("ranks", [1, 2, 3, 4])
 @pytest.mark.parametrize("name", ["llama", "gpt"])
-def test_matches_at_a_prime_length(pool, name, ranks, training):
-    strategy = ("ring", "all_gather")[(ranks + training + len(name) // 2) % 2]  # every pair of settings meets
+def test_matches_at_a_prime_length(pool, name, ranks):
+    training = (ranks % 2 == 0) == (name == "gpt")  # every pair of settings meets
+    strategy = ("ring", "all_gather")[(ranks > 2) == (name == "gpt")]
     for used in pool.run(ranks, _model, name, 53, training, strategy=strategy):
         assert ranks == 1 or used == [strategy]

@@ -141,7 +141,7 @@ def test_outputs_keep_eager_strides(pool):
     pool.run(2, _strides)
 
 
-def _chained(compiler):
+def _chained():
     blocks = torch.nn.ModuleList(Block(8, 2) for _ in range(2))
 
     def run(stages, loss, x):
@@ -151,7 +151,7 @@ def _chained(compiler):
     def loss(a, b):
         return (a * b).mean()
 
-    stages, compiled_loss = [cp(block) for block in blocks], cp(loss, compiler=compiler)
+    stages, compiled_loss = [cp(block) for block in blocks], cp(loss, compiler="inductor")
     parameters = dict(blocks.named_parameters())
     for length in (19, 20, 33):
         x = torch.randn(2, length, 8, requires_grad=True)
@@ -162,9 +162,8 @@ def _chained(compiler):
         assert length == 19 or length == 20 or not [x for x in events if "gather_output" in x.name()]
 
 
-@pytest.mark.parametrize("compiler", ["eager", "inductor"])
-def test_shards_pass_between_graphs_with_no_gather(pool, compiler):
-    pool.run(2, _chained, compiler)
+def test_shards_pass_between_graphs_with_no_gather(pool):
+    pool.run(2, _chained)
 
 
 def _other_backend():

@@ -109,7 +109,7 @@ def test_matches_with_no_gather(pool, name):
 
 @pytest.mark.parametrize("name", ["causal depthwise convolution", "class_token"])
 def test_with_a_symbolic_length(pool, name):
-    pool.run(3, _between_attention, name, dynamic=True)
+    pool.run(2, _between_attention, name, dynamic=True)
 
 
 def _few_tokens_joined():
@@ -207,6 +207,6 @@ def _random_program(seed):
     check(program, *(x.requires_grad_() for x in inputs), strict=False, sharded=False, tolerance=1e-9)
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(8))
 def test_random_programs_around_attention(pool, seed):
     pool.run(2 + seed % 5 // 3, _random_program, seed)

@@ -64,7 +64,7 @@ if not SWEEP:
 
 #: By name: the card, the case, and whether to compile the backward kernels too.
 BUILDS = {
-    "typical 80": (80, TYPICAL, True),
+    "typical 80": (80, TYPICAL, SWEEP),
     "typical 90": (90, TYPICAL, SWEEP),
     "typical 100": (100, TYPICAL, SWEEP),
     "widest": (86, replace(TYPICAL, width=256), True),

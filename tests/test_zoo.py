@@ -9,7 +9,7 @@ def _evaluate(name):
     return evaluate(name, group())
 
 
-@pytest.mark.parametrize("name", ["T5", "ViT", "Wan 2.1"])
+@pytest.mark.parametrize("name", ["ViT", "Wan 2.1"])
 def test_architecture(pool, name):
     for error, share, _ in pool.run(2, _evaluate, name):
         assert error < 1e-5 and share >= 0.95

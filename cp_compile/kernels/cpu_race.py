@@ -22,6 +22,7 @@ from cp_compile.kernels.interface import TILE, Kernel, Kind, Scoring, Tiles, Ups
 LEAD = 1.5
 _PRODUCTS = 7  # two forward and five backward
 _ROWS, _COLUMNS = 4096, 2560
+_RECTANGLE = matmul.HEIGHT * TILE, matmul.WIDTH * TILE
 
 onednn_tiles: Any = SimpleNamespace(
     forward=functools.partial(matmul.forward, onednn=True), backward=functools.partial(matmul.backward, onednn=True)
@@ -32,7 +33,8 @@ def _seconds(function: Callable[[], Any]) -> float:
     return min(timeit.repeat(function, number=1, repeat=3))
 
 
-def _trial(kernel: Kernel, dtype: torch.dtype, width: int, rows: int, columns: int) -> float:
+def trial(kernel: Kernel, dtype: torch.dtype, width: int, rows: int, columns: int) -> float:
+    """The seconds that both passes of one head take."""
     q, k = (torch.linspace(-1, 1, n * width, dtype=dtype, device="cpu").view(1, 1, n, width) for n in (rows, columns))
     kinds = torch.full((1, rows // TILE, columns // TILE), Kind.FULL, dtype=torch.uint8, device="cpu")
     queries, keys = (torch.arange(n, device="cpu") for n in (rows, columns))
@@ -44,11 +46,14 @@ def _trial(kernel: Kernel, dtype: torch.dtype, width: int, rows: int, columns: i
     )
 
 
+def products(width: int, rows: int, columns: int) -> float:
+    """The same for the tiles' products alone."""
+    q, k = (torch.ones(n, width, dtype=torch.float32, device="cpu") for n in _RECTANGLE)
+    return _PRODUCTS * _seconds(lambda: internals.onednn_linear(q, k)) * rows * columns / (len(q) * len(k))
+
+
 @functools.cache
 def winner(dtype: torch.dtype, width: int) -> Kernel:
-    rows, columns = matmul.HEIGHT * TILE, matmul.WIDTH * TILE
-    q, k = (torch.ones(n, width, dtype=torch.float32, device="cpu") for n in (rows, columns))
-    products = _PRODUCTS * _seconds(lambda: internals.onednn_linear(q, k))
-    if _trial(aten, dtype, width, rows, columns) < LEAD * products:
+    if trial(aten, dtype, width, *_RECTANGLE) < LEAD * products(width, *_RECTANGLE):
         return aten
-    return min((aten, onednn_tiles), key=lambda kernel: _trial(kernel, dtype, width, _ROWS, _COLUMNS))
+    return min((aten, onednn_tiles), key=lambda kernel: trial(kernel, dtype, width, _ROWS, _COLUMNS))
