@@ -88,10 +88,10 @@ def causal(device, lengths):
 
 
 def cpu_kernels(device, widths):
-    """The rates behind ``kernel="auto"``, on dense tiles. Bare products are the ceiling for any kernel made of them."""
+    """The rates behind ``kernel="auto"``, on dense tiles. The last is that of a product with no softmax."""
     if device.type != "cpu":
         return
-    table = Table("cpu-kernels", "head width", "ATen's flash op", "tiles on MKL", "tiles on oneDNN", "bare products")
+    table = Table("cpu-kernels", "head width", "ATen's flash op", "tiles on MKL", "tiles on oneDNN", "oneDNN alone")
     rows, columns = 4096, 2560
     for width in widths:
         kernels = aten, matmul, cpu_race.onednn_tiles
