@@ -29,6 +29,7 @@ from torch.utils._python_dispatch import _disable_current_modes as real_tensors
 from torch.utils._python_dispatch import return_and_correct_aliasing
 from torch.utils._sympy import functions as size_functions
 from torch.utils.checkpoint import _StopRecomputationError as StopRecomputation
+from torch.utils.weak import WeakIdKeyDictionary
 
 __all__ = [
     "CustomGraphPass",
@@ -112,11 +113,16 @@ def shares_only_this_rank(name: str, other: str) -> bool:
     return len(a & b) == 1
 
 
+#: For each mesh without names, a twin that has some. Making one starts process groups, so it happens once.
+_named_meshes = WeakIdKeyDictionary()
+
+
 def flatten_mesh(mesh: Any) -> Any:
     with real_tensors():
-        if not mesh.mesh_dim_names:
-            mesh = type(mesh)(mesh.device_type, mesh.mesh, mesh_dim_names=tuple(map(str, range(mesh.ndim))))
-        return mesh._flatten()
+        if not mesh.mesh_dim_names and mesh not in _named_meshes:
+            names = tuple(map(str, range(mesh.ndim)))
+            _named_meshes[mesh] = type(mesh)(mesh.device_type, mesh.mesh, mesh_dim_names=names)
+        return _named_meshes.get(mesh, mesh)._flatten()
 
 
 def mesh_of(x: Any) -> Any:

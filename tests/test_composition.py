@@ -23,6 +23,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
 import cp_compile
+from cp_compile.mesh import find_group
 
 
 @functools.cache
@@ -238,6 +239,7 @@ def _meshes():
         with recording() as record:
             torch.testing.assert_close(cp(model, mesh=part)(x), model(x))
         assert record.attention[0].call.group.size == part.size()
+        assert find_group(part, x.device)[0] == record.attention[0].call.group  # a recompile starts no new group
     return [list(cp_compile.sampler(range(4), part, shuffle=False)) for part in (mesh["a"], mesh["c"], mesh, None)]
 
 
