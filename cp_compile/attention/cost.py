@@ -9,13 +9,12 @@ import numpy as np
 
 from cp_compile.attention.schedule import Problem, Schedule, key_heads, schedule
 from cp_compile.attention.spec import Machine
+from cp_compile.kernels.interface import PRODUCTS
 
 #: A rank may hold visiting tensors of up to this many times its own q, k, v and out.
 MEMORY_LIMIT = 4
 #: The model cannot tell apart times within this ratio, so the fewest bytes decide among them.
 RESOLUTION = 1.05
-#: Matrix products per query-key pair: two forward and five backward.
-_PRODUCTS = 7
 #: Exchanges per transfer: two tensors out, again in the backward pass, and their gradients back.
 _EXCHANGES = 6
 
@@ -83,7 +82,7 @@ class Cost:
 
     @property
     def _seconds_per_pair(self) -> float:
-        return _PRODUCTS * (self._widths.key + self._widths.value) / self._machine.flops
+        return PRODUCTS * (self._widths.key + self._widths.value) / self._machine.flops
 
     def _by_round(self, values: np.ndarray, axis: int = 0) -> np.ndarray:
         """Sums ``(taker, owner)`` to ``(round, taker)``, or with `axis` 1 to ``(round, owner)``."""

@@ -12,8 +12,7 @@ from cp_compile.kernels.interface import TILE, Kernel, Scoring, Tiles
 def _is_worth_a_race(q: Tensor, tiles: Tiles) -> bool:
     if not q.is_cpu or q.dtype == torch.float64 or not torch.backends.mkldnn.is_available():
         return False
-    scores = int(tiles.kinds.count_nonzero()) * TILE**2 * q.shape[1] * q.shape[0] // len(tiles.kinds)
-    return scores >= matmul.FUSE_FROM and not torch.are_deterministic_algorithms_enabled()
+    return tiles.work(q) * TILE**2 >= matmul.FUSE_FROM and not torch.are_deterministic_algorithms_enabled()
 
 
 def choose(

@@ -16,11 +16,10 @@ import torch
 from cp_compile import expr
 from cp_compile import torch_internals as internals
 from cp_compile.kernels import aten, matmul
-from cp_compile.kernels.interface import TILE, Kernel, Kind, Scoring, Tiles, Upstream
+from cp_compile.kernels.interface import PRODUCTS, TILE, Kernel, Kind, Scoring, Tiles, Upstream
 
 #: The tiles reach about two thirds of their products' rate. Below this lead, compiling them for a race is wasted.
 LEAD = 1.5
-_PRODUCTS = 7  # two forward and five backward
 _ROWS, _COLUMNS = 4096, 2560
 _RECTANGLE = matmul.HEIGHT * TILE, matmul.WIDTH * TILE
 
@@ -49,7 +48,7 @@ def trial(kernel: Kernel, dtype: torch.dtype, width: int, rows: int, columns: in
 def products(width: int, rows: int, columns: int) -> float:
     """The same for the tiles' products alone."""
     q, k = (torch.ones(n, width, dtype=torch.float32, device="cpu") for n in _RECTANGLE)
-    return _PRODUCTS * _seconds(lambda: internals.onednn_linear(q, k)) * rows * columns / (len(q) * len(k))
+    return PRODUCTS * _seconds(lambda: internals.onednn_linear(q, k)) * rows * columns / (len(q) * len(k))
 
 
 @functools.cache

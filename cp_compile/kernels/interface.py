@@ -8,6 +8,7 @@ natural logarithm, in float32 (float64 for float64 inputs).
 from __future__ import annotations
 
 import enum
+import functools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
@@ -20,6 +21,8 @@ from cp_compile.expr import Expr, Values
 #: The most queries, and the most keys, in a tile.
 TILE = 128
 ALL = slice(None)
+#: Matrix products per query-key pair: two forward and five backward.
+PRODUCTS = 7
 
 
 class Kind(enum.IntEnum):
@@ -45,6 +48,14 @@ class Tiles:
     kv_borders: Sequence[int]  # from 0 to Sk
     kinds: Tensor  # (B or 1, query blocks, key blocks) uint8, on the CPU
     derived: dict[Any, Any] = field(default_factory=dict)  # a kernel's own form of the above
+
+    def work(self, q: Tensor) -> float:
+        """The tiles to compute, over all batch entries and heads."""
+        return q.shape[0] * q.shape[1] * self._mean_count
+
+    @functools.cached_property
+    def _mean_count(self) -> float:
+        return int(self.kinds.count_nonzero()) / max(len(self.kinds), 1)
 
 
 @dataclass(frozen=True, eq=False)

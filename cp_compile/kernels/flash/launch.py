@@ -12,7 +12,7 @@ from torch import Tensor
 from cp_compile.kernels.flash import shapes, template, tuning
 from cp_compile.kernels.flash.arithmetic import INTERPRETED
 from cp_compile.kernels.flash.codegen import inline
-from cp_compile.kernels.flash.runs import runs_of, tile_count
+from cp_compile.kernels.flash.runs import runs_of
 from cp_compile.kernels.flash.shapes import Shape
 from cp_compile.kernels.flash.template import Call
 from cp_compile.kernels.flash.tensors import can_describe, describe, empty_like, strided
@@ -31,7 +31,7 @@ def supports(q: Tensor, v: Tensor) -> bool:
 
 def forward(q: Tensor, k: Tensor, v: Tensor, tiles: Tiles, scoring: Scoring) -> Iterator[Output]:
     call = _call(q, k, v, tiles, scoring, {})
-    if _work(q, tiles):
+    if tiles.work(q):
         out, lse = empty_like(q, v.shape[-1]), q.new_empty(q.shape[:3], dtype=torch.float32)
         _launch(template.forward_kernel, call, tiles, (), strided(out), lse)
         yield Output(ALL, ALL, out, lse)
@@ -47,7 +47,7 @@ def backward(
     operand_grads: Mapping[int, Tensor],
 ) -> Iterator[Gradients]:
     call = _call(q, k, v, tiles, scoring, operand_grads)
-    if _work(q, tiles):
+    if tiles.work(q):
         lse, grad_out = upstream.lse.contiguous(), strided(upstream.grad_out.to(q.dtype))
         grad_lse = None if upstream.grad_lse is None else upstream.grad_lse.contiguous()
         call = call._replace(grad_out=grad_out, shifts=torch.empty_like(lse), deltas=torch.empty_like(lse))
@@ -57,11 +57,6 @@ def backward(
         )
         _launch(template.dkdv_kernel, call, tiles, (), strided(dk), strided(dv))
         yield Gradients(ALL, ALL, ALL, dq, dk, dv)
-
-
-def _work(q: Tensor, tiles: Tiles) -> float:
-    """The tiles to compute, over all batch entries and heads."""
-    return q.shape[0] * q.shape[1] * tile_count(tiles)
 
 
 def _capability(device: torch.device) -> tuple[int, int] | None:
@@ -129,7 +124,7 @@ def _launch(kernel: Any, call: Call, tiles: Tiles, accumulated: Collection[Tenso
     # The interpreter computes with numpy, which would warn of every infinity.
     with torch.cuda.device_of(q), np.errstate(all="ignore"):
         best = candidates[0]
-        if len(candidates) > 1 and tuning.is_wanted(q.device, _work(q, tiles)):
+        if len(candidates) > 1 and tuning.is_wanted(q.device, tiles.work(q)):
             inlined = call.mask, call.score, call.add_operand_grads, call.seed is None
             signature = kernel.__name__, q.device, q.dtype, widths, call.group.value, described, inlined
             best = tuning.fastest(signature, candidates, run, accumulated)

@@ -25,14 +25,6 @@ def runs_of(tiles: Tiles, by_keys: bool) -> Runs:
     return tiles.derived[key]
 
 
-def tile_count(tiles: Tiles) -> float:
-    """The tiles with work, in the mean over batch entries. Counted once per `tiles`."""
-    key = (__name__, "count")
-    if key not in tiles.derived:
-        tiles.derived[key] = int(tiles.kinds.count_nonzero()) / max(len(tiles.kinds), 1)
-    return tiles.derived[key]
-
-
 def list_runs(
     kinds: Tensor, outer_borders: Sequence[int], inner_borders: Sequence[int]
 ) -> tuple[Tensor, Tensor, Tensor]:
