@@ -13,7 +13,8 @@ from torch import Tensor
 from cp_compile import collectives, noise, shuffle
 from cp_compile.collectives import Group
 from cp_compile.layout import Layout, Shard, Size, dim_order
-from cp_compile.torch_internals import OpOverload, lower_to_random
+from cp_compile.lowering import lower_to_random
+from cp_compile.torch_internals import OpOverload
 
 _library = torch.library.Library("cp_compile", "DEF")
 

@@ -241,18 +241,6 @@ def inductor_options(mode: str | None, options: dict[str, Any]) -> dict[str, Any
     return torch._TorchCompileInductorWrapper(mode, options, None).config
 
 
-def lower_to_random(op: OpOverload) -> None:
-    """Have Inductor generate ``op(seed, index)`` inline, with the counter-based generator of its ``rand``."""
-    from torch._inductor import lowering
-    from torch._inductor.virtualized import ops
-
-    def draw(seed: Any, index: Any) -> Any:
-        return ops.rand(seed, ops.to_dtype(index, torch.int32))
-
-    pointwise = lowering.make_pointwise(draw, override_return_dtype=torch.float32)
-    lowering.register_lowering(op, broadcast=True, type_promotion_kind=None)(pointwise)
-
-
 def recomputing_cheap_values() -> Any:
     """Have the partitioner redo pointwise work for the backward pass even where a product reads the result."""
     return torch._functorch.config.patch(ban_recompute_materialized_backward=False)

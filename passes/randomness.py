@@ -6,6 +6,7 @@ import torch
 from torch.fx import Graph, Node
 
 from cp_compile import ops
+from cp_compile.layout import Size
 from cp_compile.passes.nodes import Builder, aten, value
 from cp_compile.passes.ordering import save
 
@@ -13,6 +14,11 @@ from cp_compile.passes.ordering import save
 def draw_seed(build: Builder, device: torch.device) -> Node:
     """Every rank draws the same one, which also keeps their generators in step."""
     return build(aten.randint.low, 0, 2**62, [], dtype=torch.int64, device=device)
+
+
+def _counter(build: Builder, size: Size, device: torch.device) -> Node:
+    """Hidden from Inductor, which would do the arithmetic on a plain iota in 32 bits wherever the shard fits them."""
+    return build(aten.bitwise_or.Scalar, build.iota(size, device), 0)
 
 
 def index_random_numbers(graph: Graph) -> None:
@@ -26,7 +32,7 @@ def index_random_numbers(graph: Graph) -> None:
             seed = draw_seed(build, fake.device)
             save(seed)
             counters = [
-                build.reshape(build.iota(size, fake.device), [size] + [1] * (fake.ndim - 1 - dim))
+                build.reshape(_counter(build, size, fake.device), [size] + [1] * (fake.ndim - 1 - dim))
                 for dim, size in enumerate(fake.shape)
             ]
             flat = counters[0]

@@ -208,13 +208,15 @@ def test_random_numbers_follow_global_indices():
 %2 = getitem(%1) [2, 1, 9, 4]
 %3 = randint() []
 %4 = iota() [9]
-%5 = view(%4) [9, 1]
-%6 = iota() [4]
-%7 = mul(%5) [9, 1]
-%8 = add(%7, %6) [9, 4]
-%9 = uniform(%3, %8) [9, 4]
-%10 = mul(%2, %9) [2, 1, 9, 4]
-%11 = output(%10)
+%5 = bitwise_or(%4) [9]
+%6 = view(%5) [9, 1]
+%7 = iota() [4]
+%8 = bitwise_or(%7) [4]
+%9 = mul(%6) [9, 1]
+%10 = add(%9, %8) [9, 4]
+%11 = uniform(%3, %10) [9, 4]
+%12 = mul(%2, %11) [2, 1, 9, 4]
+%13 = output(%12)
 """,
     )
 
