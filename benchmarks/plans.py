@@ -69,7 +69,7 @@ def planning(_, sizes):
         for mask in ("causal", "window", "documents"):
             report, document = plan(mask, ranks, 16384 * ranks, "meta")
             begin = time.perf_counter()
-            assert Plan(report.plan.call, [document] * len(report.plan.masking.operands)).steps
+            assert Plan(report.plan.call, [document] * len(report.plan.masking.operands)).rounds
             cells.append(seconds(time.perf_counter() - begin))
         table.row(ranks, f"{16384 * ranks:,}", *cells)
     table.finish()

@@ -50,7 +50,8 @@ def backend(
 ) -> Callable[..., Any]:
     ours, theirs = _split_options(mode, options or {})
     settings = settings_for(module, ours)
-    group, ranks_per_node = find_group(settings.mesh, device_of(module.graph))
+    device = device_of(module.graph)
+    group, ranks_per_node = find_group(settings.mesh, device)
     roll_call.attend()
 
     def circumstances() -> tuple[Any, ...]:
@@ -58,6 +59,11 @@ def backend(
 
     assumed = circumstances()
     internals.recompile_unless(lambda: circumstances() == assumed, "cp_compile's settings changed")
+    if device.type == "cuda":  # a checkpoint's second call comes from outside the context
+        allowed = set(internals.sdpa_backends())
+        internals.recompile_unless(
+            lambda: internals.in_backward() or set(internals.sdpa_backends()) == allowed, "sdpa_kernel changed"
+        )
 
     job = Job(module, list(inputs), settings, group, ranks_per_node)
     if job.is_parallel and averaging.is_offered(group):

@@ -64,30 +64,34 @@ class Group:
         return self.watch.start(lambda: collective(x, *args, group, async_op=True), x.is_cpu)
 
 
-def exchange(group: Group, parts: Sequence[Tensor], shapes: Sequence[Sequence[int]]) -> Callable[[], Tensor]:
-    """Start sending ``parts[r]`` to each rank r and receiving a tensor of ``shapes[r]`` from it.
+def exchange_bytes(group: Group, outgoing: Tensor, sent: list[int], expected: list[int]) -> Callable[[], Tensor]:
+    """Start sending the next ``sent[r]`` bytes to each rank r, and receiving ``expected[r]`` from it.
 
-    Returns a function that waits, and gives what arrived as one flat tensor, in rank order.
+    Returns a function that waits, and gives what arrived, in rank order.
     """
-    sent, expected = [part.numel() for part in parts], [math.prod(shape) for shape in shapes]
-    outgoing, incoming = parts[0].new_empty(sum(sent)), parts[0].new_empty(sum(expected))
-    for slot, part in zip(outgoing.split(sent), parts):
-        slot.view(part.shape).copy_(part)
-    # Bytes, because neither backend takes every dtype.
-    width = outgoing.element_size()
-    finish = group.start(
-        dist.all_to_all_single,
-        incoming.view(torch.uint8),
-        outgoing.view(torch.uint8),
-        [count * width for count in expected],
-        [count * width for count in sent],
-    )
+    incoming = outgoing.new_empty(sum(expected))
+    finish = group.start(dist.all_to_all_single, incoming, outgoing, expected, sent)
 
     def wait() -> Tensor:
         finish()
         return incoming
 
     return wait
+
+
+def exchange(group: Group, parts: Sequence[Tensor], shapes: Sequence[Sequence[int]]) -> Callable[[], Tensor]:
+    """The same for ``parts[r]``, and a tensor of ``shapes[r]`` from each rank r. They arrive as one flat tensor."""
+    sent, dtype = [part.numel() for part in parts], parts[0].dtype
+    if all(part is parts[0] for part in parts):
+        outgoing = parts[0].expand(len(parts), *parts[0].shape).clone(memory_format=torch.contiguous_format).view(-1)
+    else:
+        outgoing = parts[0].new_empty(sum(sent))
+        for slot, part in zip(outgoing.split(sent), parts):
+            slot.view(part.shape).copy_(part)
+    # Bytes, because neither backend takes every dtype.
+    sizes = [count * dtype.itemsize for count in sent], [math.prod(shape) * dtype.itemsize for shape in shapes]
+    wait = exchange_bytes(group, outgoing.view(torch.uint8), *sizes)
+    return lambda: wait().view(dtype)
 
 
 def unpack(flat: Tensor, shapes: Sequence[Sequence[int]]) -> list[Tensor]:

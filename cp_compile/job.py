@@ -20,6 +20,7 @@ from cp_compile.logits import Head
 from cp_compile.options import Settings
 from cp_compile.passes import boundaries, crossing_masks, heads
 from cp_compile.passes.capture import Preferences, capture
+from cp_compile.passes.capture.backends import note_sdpa_backends
 from cp_compile.passes.capture.scores import name_of
 from cp_compile.passes.factors import Axes
 from cp_compile.passes.nodes import fake_like, is_tensor, value
@@ -59,6 +60,8 @@ class Job:
         self.module, self.inputs, self.settings, self.group = module, inputs, settings, group
         self.device, self._ranks_per_node = device_of(module.graph), ranks_per_node
         internals.detach_graph(module)
+        if self.device.type == "cuda":
+            note_sdpa_backends(module, internals.sdpa_backends())
         # Capture runs fake ops with gradients, which an enclosing checkpoint must not count.
         with internals.without_saved_tensor_hooks():
             has_attention = capture(module, Preferences(group.size, self._preferences))

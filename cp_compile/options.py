@@ -61,9 +61,9 @@ def _setting(default: Any, parse: Parser) -> Any:
     return dataclasses.field(default=default, metadata={"parse": parse})
 
 
-#: Attention FLOP/s per rank, bytes/s inside and between nodes, and seconds per exchange.
-_CPU = (5e10, 1.5e9, 1e9, 2e-4)
-_ACCELERATOR = (4e14, 2e11, 4e10, 2e-5)
+#: Attention FLOP/s per rank, bytes/s inside and between nodes, seconds per exchange, and bytes/s in memory.
+_CPU = (5e10, 1.5e9, 1e9, 2e-4, 1e10)
+_ACCELERATOR = (4e14, 2e11, 4e10, 2e-5, 2.5e12)
 
 
 @dataclass(frozen=True)
@@ -84,9 +84,10 @@ class Settings:
     intra_node_bandwidth: float | None = _setting(None, _positive(float))
     inter_node_bandwidth: float | None = _setting(None, _positive(float))
     latency: float | None = _setting(None, _positive(float))
+    memory_bandwidth: float | None = _setting(None, _positive(float))
 
     def machine(self, device: torch.device, ranks_per_node: int) -> Machine:
-        given = self.flops, self.intra_node_bandwidth, self.inter_node_bandwidth, self.latency
+        given = self.flops, self.intra_node_bandwidth, self.inter_node_bandwidth, self.latency, self.memory_bandwidth
         defaults = _CPU if device.type == "cpu" else _ACCELERATOR
         return Machine(self.ranks_per_node or ranks_per_node, *(x or y for x, y in zip(given, defaults)))
 

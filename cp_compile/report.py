@@ -55,7 +55,7 @@ class AttentionReport:
         schedule, work = self.plan.cost.schedule, self.plan.problem.work
         ranks = np.full(work.shape, -1)
         for rank, (queries, keys) in enumerate(zip(schedule.queries, schedule.keys)):
-            if any(head in stage[rank] for stage in schedule.stages):
+            if head in schedule.heads[rank]:
                 ranks[np.ix_(queries, keys)] = rank
         return np.where(work > 0, ranks, -1)
 

@@ -173,8 +173,8 @@ def _backward_bytes(node: Node, plan: Plan) -> np.ndarray:
     named = arguments(node)
     spec = plan.call.spec
     moving = [i for i in named["wanted"] if i in spec.row_operands]
-    entries = sum(attention_ops.row_size(spec, i, value(named["operands"][i])) for i in moving)
-    row_bytes = entries * value(named["lse"]).element_size()
+    item_bytes = value(named["lse"]).element_size()
+    row_bytes = sum(attention_ops.row_bytes(spec, i, value(named["operands"][i]), item_bytes) for i in moving)
     return plan.cost.backward_bytes(named["grad_lse"] is not None, row_bytes)
 
 

@@ -23,7 +23,6 @@ from torch._inductor.decomposition import select_decomp_table
 from torch._ops import OpOverload
 from torch._subclasses.fake_tensor import is_fake, maybe_get_fake_mode
 from torch.distributed.distributed_c10d import _resolve_process_group
-from torch.nn.attention import SDPBackend
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import _disable_current_modes as real_tensors
 from torch.utils._python_dispatch import return_and_correct_aliasing
@@ -50,6 +49,12 @@ __all__ = [
 ]
 
 aten = torch.ops.aten
+cpu_flash = aten._scaled_dot_product_flash_attention_for_cpu.default
+cpu_flash_backward = aten._scaled_dot_product_flash_attention_for_cpu_backward.default
+cuda_flash = aten._scaled_dot_product_flash_attention.default
+cuda_flash_backward = aten._scaled_dot_product_flash_attention_backward.default
+cudnn_attention = aten._scaled_dot_product_cudnn_attention.default
+cudnn_attention_backward = aten._scaled_dot_product_cudnn_attention_backward.default
 resolve_process_group: Callable[..., Any] = _resolve_process_group
 make_wrapper_subclass = Tensor._make_wrapper_subclass
 no_torch_function: Any = torch._C._disabled_torch_function_impl
@@ -352,51 +357,9 @@ def onednn_linear(x: Tensor, weight: Tensor) -> Tensor:
     return torch.ops.mkldnn._linear_pointwise(x, weight, None, "none", [], "")
 
 
-def prefers_cudnn(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> bool:
-    """Whether SDPA would train these with cuDNN. It builds a kernel per shape, which a small one does not repay."""
-    if not q.is_cuda or min(q.shape[2], k.shape[2]) < 512:
-        return False
-    with torch.inference_mode(False), torch.enable_grad():
-        q, k, v = (x.new_empty(x.shape).requires_grad_() for x in (q, k, v))
-        choice = torch._fused_sdp_choice(q, k, v, is_causal=causal, enable_gqa=True)
-    return choice == SDPBackend.CUDNN_ATTENTION.value
-
-
-def flash_forward(
-    q: Tensor, k: Tensor, v: Tensor, causal: bool, mask: Tensor | None, scale: float
-) -> tuple[Tensor, Tensor]:
-    if q.is_cpu:
-        return aten._scaled_dot_product_flash_attention_for_cpu(q, k, v, 0.0, causal, attn_mask=mask, scale=scale)
-    if prefers_cudnn(q, k, v, causal):
-        tensors = (x.contiguous() for x in (q, k, v))
-        out, lse = aten._scaled_dot_product_cudnn_attention(*tensors, None, True, 0.0, causal, scale=scale)[:2]
-        return out, lse.view(q.shape[:3])
-    return aten._scaled_dot_product_flash_attention(q, k, v, 0.0, causal, scale=scale)[:2]
-
-
-def flash_backward(
-    grad_out: Tensor,
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    out: Tensor,
-    lse: Tensor,
-    causal: bool,
-    mask: Tensor | None,
-    scale: float,
-) -> tuple[Tensor, Tensor, Tensor]:
-    if q.is_cpu:
-        op = aten._scaled_dot_product_flash_attention_for_cpu_backward
-        return op(grad_out, q, k, v, out, lse, 0.0, causal, attn_mask=mask, scale=scale)
-    lengths = None, None, q.shape[2], k.shape[2]
-    if prefers_cudnn(q, k, v, causal):
-        tensors = (x.contiguous() for x in (grad_out, q, k, v, out, lse[..., None]))
-        state = q.new_empty((), dtype=torch.int64)  # read only under dropout
-        op = aten._scaled_dot_product_cudnn_attention_backward
-        return op(*tensors, state, state, None, *lengths, 0.0, causal, scale=scale)
-    state = q.new_empty(2, dtype=torch.uint64)
-    op = aten._scaled_dot_product_flash_attention_backward
-    return op(grad_out, q, k, v, out, lse.contiguous(), *lengths, 0.0, causal, state, state[0], scale=scale)
+def sdpa_backends() -> tuple[str, ...]:
+    """The names of those that ``sdpa_kernel`` leaves enabled, in SDPA's order of preference."""
+    return tuple(x.name for x in torch.nn.attention._cur_sdpa_kernel_backends(with_priority=True))
 
 
 def size_symbols() -> tuple[Any, Callable[[int], Any]]:

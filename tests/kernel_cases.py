@@ -13,7 +13,8 @@ import torch
 
 from cp_compile import expr, noise
 from cp_compile.expr import KV, ROW, TRUE, B, Expr, H, Q, apply, cast, load
-from cp_compile.kernels.interface import ALL, Kind, Scoring, Tiles, Upstream
+from cp_compile.kernels.interface import ALL, Kind, Scoring, Sums, Tiles, Upstream
+from cp_compile.kernels.total import Total
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 SCORE = expr.var("score", torch.float32)
@@ -134,29 +135,22 @@ def reference(problem, learned=()):
 
 
 def run_forward(kernel, problem):
-    """The kernel's pieces, merged in float64."""
-    out = torch.zeros_like(problem.grad_out, dtype=torch.float64)
-    lse = out.new_full(out.shape[:3], -math.inf)
-    for piece in kernel.forward(*problem[:5]):
-        at = piece.batch, ALL, piece.rows
-        assert not piece.out[piece.lse.isneginf()].any(), "a row that sees no key must be zero"
-        both = torch.logaddexp(lse[at], piece.lse.double())
-        old, new = ((x - both.nan_to_num(neginf=0)).exp()[..., None] for x in (lse[at], piece.lse))
-        out[at], lse[at] = old * out[at] + new * piece.out, both
+    result = Total.attention(problem.q, problem.v.shape[-1])
+    kernel.forward(*problem[:5], result)
+    out, lse = result.result()
+    assert not out[lse.isneginf()].any(), "a row that sees no key must be zero"
     return {"out": out, "lse": lse}
 
 
 def run_backward(kernel, problem, out, lse, learned=()):
-    """The sums of the kernel's pieces, given the merged `out` and `lse`."""
+    """The gradients, given `out` and `lse` over all keys."""
     q, k, v, tiles, scoring, grad_out, grad_lse = problem
     upstream = Upstream(grad_out, out.to(q.dtype), lse.nan_to_num(neginf=0).to(lse_dtype(q)), grad_lse)
     operand_grads = {n: upstream.lse.new_zeros(scoring.operands[n].shape) for n in learned}
-    dq, dk, dv = (x.new_zeros(x.shape, dtype=torch.float64) for x in (q, k, v))
-    for piece in kernel.backward(q, k, v, upstream, tiles, scoring, operand_grads):
-        dq[piece.batch, :, piece.rows] += piece.dq
-        dk[piece.batch, :, piece.columns] += piece.dk
-        dv[piece.batch, :, piece.columns] += piece.dv
-    return {"dq": dq, "dk": dk, "dv": dv} | {f"d{n}": grad for n, grad in operand_grads.items()}
+    sums = Sums(Total.gradients(q), Total.gradients(k, v), operand_grads)
+    kernel.backward(q, k, v, upstream, tiles, scoring, sums)
+    grads = dict(zip(("dq", "dk", "dv"), (*sums.dq.result(), *sums.dkv.result())))
+    return grads | {f"d{n}": grad for n, grad in operand_grads.items()}
 
 
 def assert_matches(actual, expected, dtype):

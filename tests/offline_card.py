@@ -16,6 +16,7 @@ from triton.runtime.cache import get_cache_manager
 
 from cp_compile.kernels import flash
 from cp_compile.kernels.flash import tuning
+from cp_compile.kernels.total import Total
 
 #: The most shared memory that a program may have, in KiB, by compute capability.
 SHARED_MEMORY = {80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}
@@ -65,6 +66,12 @@ def _inspect(metadata):
     return {"registers": registers, "spilled": stack, "opcodes": sorted(set(found))}
 
 
+def forward(problem):
+    result = Total.attention(problem.q, problem.v.shape[-1])
+    flash.forward(*problem[:5], result)
+    return result.result()
+
+
 def compile_for(card, case, backward=True, tune=False):
     """A record of each kernel that `case` launches: its shape, its bytes and its chief instructions.
 
@@ -76,7 +83,7 @@ def compile_for(card, case, backward=True, tune=False):
         mock.patch.object(flash.launch, "_capability", return_value=divmod(card, 10)),
         mock.patch.multiple(tuning, is_wanted=lambda *_: tune, do_bench=lambda run, **_: run() or 1.0, _fastest={}),
     ):
-        (piece,) = flash.forward(*problem[:5])
+        out, lse = forward(problem)
         if backward:
-            run_backward(flash, problem, piece.out, piece.lse, case.learned)
+            run_backward(flash, problem, out, lse, case.learned)
     return list(driver.launches.values())

@@ -98,7 +98,7 @@ def test_any_strides_ranks_and_broadcasts(pool):
 def _llama_with_triton():
     ids = tokens(37, batch=1)
     record = check(causal_lm(num_hidden_layers=1), kwargs={"input_ids": ids, "labels": ids}, kernel="triton")
-    return [key for step in record.attention[0].steps for key in step.tiles.derived]
+    return [key for _, steps in record.attention[0].rounds for step in steps for key in step.tiles.derived]
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="the pool's ranks use the CPU, and so the interpreter")

@@ -54,7 +54,8 @@ def _sparsity(name):
         masked_attention(["causal", name]), *qkv(2048, batch=1, heads=1), mask_data(2048, 1), strategy="ring"
     )
     (plan,) = record.attention
-    return sum(int((step.tiles.kinds != Kind.EMPTY).sum()) for step in plan.steps), int(plan.cost.forward_bytes.sum())
+    steps = [step for each in plan.rounds for step in each.steps]
+    return sum(int((step.tiles.kinds != Kind.EMPTY).sum()) for step in steps), int(plan.cost.forward_bytes.sum())
 
 
 def test_empty_tiles_are_neither_computed_nor_sent(pool):

@@ -1,4 +1,5 @@
 from dataclasses import replace
+from unittest import mock
 
 import pytest
 import torch
@@ -24,6 +25,7 @@ from cp_compile import expr
 from cp_compile.expr import KV, ROW, TRUE, B, H, Q, apply, cast, load
 from cp_compile.kernels import aten, cpu_race, fusion, matmul
 from cp_compile.kernels.interface import Kind, Tiles
+from cp_compile.kernels.total import Total
 
 CPU = torch.device("cpu")
 
@@ -110,8 +112,7 @@ def test_working_memory_is_bounded(monkeypatch):
     case = Case(blocks(24, 16), blocks(24, 16), batch=3, heads=16, width=4)
     problem = build(case, CPU)
     with Largest() as largest:
-        for _ in matmul.forward(*problem[:5]):
-            pass
+        matmul.forward(*problem[:5], mock.Mock(Total))
     assert 0 < largest.size <= 2**14
 
 

@@ -18,7 +18,7 @@ from cp_compile.passes.nodes import is_tensor, value
 from cp_compile.passes.pipeline import Pipeline
 from cp_compile.torch_internals import select_decomp_table
 
-GROUP, MACHINE = Group("cp", 0, 2), Machine(2, 1.0, 1.0, 1.0, 1.0)
+GROUP, MACHINE = Group("cp", 0, 2), Machine(2, *[1.0] * 5)
 SCORE = expr.var("score", torch.float32)
 
 
@@ -57,7 +57,7 @@ def attend(x, mask=None):
         score = expr.apply(
             "where", expr.load(0, [expr.B, expr.const(0), expr.Q, expr.KV], torch.bool), SCORE, -torch.inf
         )
-    spec = Spec(score, 1.0, 0.0, "ring", "auto", MACHINE).to_text()
+    spec = Spec(score, 1.0, 0.0, "ring", "auto", MACHINE, ()).to_text()
     return attention_ops.attention(x, x, x, [] if mask is None else [mask], [], None, spec, *attention_ops.WHOLE)[0]
 
 

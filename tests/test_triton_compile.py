@@ -13,11 +13,10 @@ from dataclasses import replace
 import pytest
 import torch
 from kernel_cases import CAUSAL, DISTANCE, SCORE, SMALL, WHOLE, add_up, build, every_op, real
-from offline_card import SHARED_MEMORY, compile_for
+from offline_card import SHARED_MEMORY, compile_for, forward
 
 from cp_compile import expr
 from cp_compile.expr import KV, ROW, H, Q, apply, cast, load
-from cp_compile.kernels import flash
 from cp_compile.kernels.flash import shapes
 
 TENSOR_CORES = {80: "mma.sync", 90: "wgmma.mma_async", 100: "tcgen05.mma"}
@@ -89,7 +88,7 @@ def main():
     torch.set_float32_matmul_precision("high")
     found["tf32"] = compile_for(*BUILDS["float32"])
     try:
-        list(flash.forward(*build(SMALL, torch.device("cpu"))[:5]))
+        forward(build(SMALL, torch.device("cpu")))
     except ValueError as error:
         found["on the cpu"] = str(error)
     print(json.dumps(found))

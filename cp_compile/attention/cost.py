@@ -2,26 +2,26 @@
 
 from __future__ import annotations
 
-import itertools
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from cp_compile.attention.schedule import Problem, Schedule, key_heads, schedule
 from cp_compile.attention.spec import Machine
 from cp_compile.kernels.interface import PRODUCTS
+from cp_compile.kernels.total import PENDING
+from cp_compile.kernels.wire import padded
 
 #: A rank may hold visiting tensors of up to this many times its own q, k, v and out.
 MEMORY_LIMIT = 4
 #: The model cannot tell apart times within this ratio, so the fewest bytes decide among them.
 RESOLUTION = 1.05
-#: Exchanges per transfer: two tensors out, again in the backward pass, and their gradients back.
-_EXCHANGES = 6
 
 
 @dataclass(frozen=True)
 class Widths:
-    """The size of one token of one head."""
+    """The size of one token. Its methods give the bytes that it takes in a message, for a number or array of heads."""
 
     batch: int
     key: int
@@ -29,8 +29,11 @@ class Widths:
     item_bytes: int
     row_bytes: int = 0  # of the operands that travel with each query, over all heads
 
-    def bytes_of(self, entries: int, statistics: int = 0) -> int:
-        return self.batch * (entries * self.item_bytes + statistics * max(4, self.item_bytes))
+    def vectors(self, heads: Any, *widths: int) -> Any:
+        return sum(padded(self.batch * heads * width * self.item_bytes) for width in widths)
+
+    def statistics(self, heads: Any, count: int = 1) -> Any:
+        return count * padded(self.batch * heads * max(4, self.item_bytes))
 
 
 class Cost:
@@ -39,41 +42,61 @@ class Cost:
     def __init__(self, plan: Schedule, problem: Problem, widths: Widths, machine: Machine) -> None:
         self.schedule, self._problem, self._widths, self._machine = plan, problem, widths, machine
         self.rounds = int(plan.rounds.max()) + 1
-        reads = [[key_heads(part, problem) for part in stage] for stage in plan.stages]
-        if self.rounds == 1:  # stages that read the same K/V heads share one transfer
-            reads = [stage for stage, _ in itertools.groupby(reads)]
-        heads, kv_heads = (np.array([list(map(len, stage)) for stage in x]) for x in (plan.stages, reads))
-        self._heads = heads.sum(0)[:, None]
+        self._heads = np.array([[len(part)] for part in plan.heads])
+        kv_heads = np.array([[len(key_heads(part, problem))] for part in plan.heads])
         self.pairs = (plan.work * self._heads).sum(1)
 
-        # What travels, as (taker, owner).
-        remote = 1 - np.eye(problem.ranks, dtype=np.int64)
-        queries, keys = (
-            cells.by_owner(wanted * cells.sizes).astype(np.int64) * remote
+        # The bytes of a token, by taker.
+        self._q = widths.vectors(self._heads, widths.key)
+        self._out = widths.vectors(self._heads, widths.value) + widths.statistics(self._heads)
+        self._kv = widths.vectors(kv_heads, widths.key, widths.value)
+        # Tokens, as (taker, owner): all that are worked on, and those that travel.
+        self._all_queries, self._all_keys = (
+            cells.by_owner(wanted * cells.sizes).astype(np.int64)
             for cells, wanted in ((problem.queries, plan.queries), (problem.keys, plan.keys))
         )
-        self._rows, self._queries = queries * (heads > 0).sum(0)[:, None], queries * self._heads
-        self._q, self._out = widths.bytes_of(widths.key), widths.bytes_of(widths.value, 1)
-        kv = widths.bytes_of(widths.key + widths.value)
-        self._kv_bytes = keys * kv_heads.sum(0)[:, None] * kv
+        self._remote = 1 - np.eye(problem.ranks, dtype=np.int64)
+        self._queries, self._kv_bytes = self._all_queries * self._remote, self._all_keys * self._remote * self._kv
 
-        outward = (self._queries * self._q + self._rows * widths.row_bytes + self._kv_bytes).sum(0)
-        self._outward, self.forward_bytes = outward, outward + self._queries.sum(1) * self._out
+        self._outward = (self._queries * (self._q + widths.row_bytes) + self._kv_bytes).sum(0)
+        self.forward_bytes = self._outward + (self._queries * self._out).sum(1)
         q_length, kv_length = problem.queries.borders[-1], problem.keys.borders[-1]
         if problem.queries.owners is None:  # every rank gets every partial result
-            self.forward_bytes += (problem.ranks - 1) * problem.heads * q_length * widths.bytes_of(0, widths.value + 1)
+            result = widths.batch * problem.heads * q_length * (widths.value + 1) * max(4, widths.item_bytes)
+            self.forward_bytes += (problem.ranks - 1) * result
 
-        largest = self._by_round(self._kv_bytes).max()
-        at_once = min(self._kv_bytes.sum(1).max(), 2 * largest // len(reads))
-        self.visiting_bytes = int(self._queries.sum(1).max() * (self._q + self._out) + at_once)
-        own = q_length * problem.heads * (self._q + self._out) + kv_length * problem.kv_heads * kv
+        at_once = min(self._kv_bytes.sum(1).max(), 2 * self._by_round(self._kv_bytes).max())
+        self.visiting_bytes = int((self._queries * (self._q + self._out)).sum(1).max() + at_once)
+        own = q_length * widths.vectors(problem.heads, widths.key, widths.value)
+        own += kv_length * widths.vectors(problem.kv_heads, widths.key, widths.value)
         self.fits = bool(self.visiting_bytes * problem.ranks <= MEMORY_LIMIT * own)
+        self.copied_bytes = self._copied_bytes()
         self.seconds = self._seconds()
 
     def backward_bytes(self, has_lse_gradient: bool = False, row_gradient_bytes: int = 0) -> np.ndarray:
-        upstream = self._widths.bytes_of(2 * self._widths.value, 1 + has_lse_gradient)
-        gradients = self._queries * self._q + self._rows * row_gradient_bytes + self._kv_bytes
-        return self._outward + self._queries.sum(0) * upstream + gradients.sum(1)
+        gradients = self._queries * (self._q + row_gradient_bytes) + self._kv_bytes
+        return self._outward + (self._queries * self._upstream(has_lse_gradient)).sum(0) + gradients.sum(1)
+
+    def _upstream(self, has_lse_gradient: bool = False) -> np.ndarray:
+        widths = self._widths
+        return widths.vectors(self._heads, widths.value, widths.value) + widths.statistics(
+            self._heads, 1 + has_lse_gradient
+        )
+
+    def _copied_bytes(self) -> np.ndarray:
+        """What packing, unpacking and merging read and write in both passes."""
+        deals = self.schedule.deals_heads
+        queries, keys = (x if deals else x * self._remote for x in (self._all_queries, self._all_keys))
+        asked, answered = queries * (2 * self._q + self._upstream()), queries * (self._out + self._q)
+        keys = keys * self._kv
+        given, taken = (asked + 2 * keys).sum(0), (answered + keys).sum(1)
+        returned = (answered + keys).sum(0)
+        in_sequence = (asked + 2 * keys * (self.schedule.rounds == 0)).sum(1) if deals else 0
+        # Each further round's results are read once, and share with two others a pass over float32 totals.
+        rounds = np.count_nonzero(self._by_round(self.schedule.work), 0)
+        results = (self._all_queries * (self._out + self._q)).sum(1)
+        merged = results * np.where(rounds > 1, rounds + 1 + 4 * ((rounds - 2) // (PENDING - 1)), 0)
+        return 2 * (given + taken + returned + in_sequence) + merged
 
     @property
     def efficiency(self) -> float:
@@ -95,21 +118,21 @@ class Cost:
         return volume / np.where(node[:, None] == node, machine.intra_node_bandwidth, machine.inter_node_bandwidth)
 
     def _transfer(self, taking: np.ndarray, giving: np.ndarray) -> float:
-        return max(taking.max(), giving.max()) + _EXCHANGES * self._machine.latency if taking.any() else 0.0
+        """One collective."""
+        return max(taking.max(), giving.max()) + self._machine.latency if taking.any() else 0.0
 
     def _seconds(self) -> float:
-        stages = len(self.schedule.stages)
         work = self._by_round(self.schedule.work * self._heads) * self._seconds_per_pair
-        # A round's keys arrive during the round before it, so a rank can be one round ahead of the others.
-        keys = self._wire_time(3 * self._kv_bytes)
+        keys = self._wire_time(self._kv_bytes)
         moves = list(map(self._transfer, self._by_round(keys), self._by_round(keys, 1)))
+        # A round's keys arrive during the round before it, so a rank can be one round ahead of the others.
         busy = sum(work[i : i + 2].sum(0).max() for i in range(0, self.rounds, 2))
-        busy += sum(max(0.0, move - before.max()) for move, before in zip(moves[1:], work))
-        # Of several stages, only one waits for its queries and first keys.
-        queries = self._wire_time(3 * (self._queries * (self._q + self._out) + self._rows * self._widths.row_bytes))
-        start = moves[0] + self._transfer(queries.sum(1), queries.sum(0))
-        waits = start / stages + (stages - 1) * _EXCHANGES * self._machine.latency
-        return float(waits + max(busy, start - start / stages))
+        busy += sum(max(0.0, 3 * move - before.max()) for move, before in zip(moves[1:], work))
+        # Nothing hides the queries and their results, the first keys in each pass, or the last keys' gradients.
+        by_query = 3 * self._q + self._out + self._upstream() + 3 * self._widths.row_bytes
+        queries = self._wire_time(self._queries * by_query / 4)
+        waits = 4 * self._transfer(queries.sum(1), queries.sum(0)) + 2 * moves[0] + moves[-1]
+        return float(busy + waits + self.copied_bytes.max() / self._machine.memory_bandwidth)
 
 
 def candidates(strategy: str, problem: Problem, widths: Widths, machine: Machine) -> list[Cost]:

@@ -13,12 +13,14 @@ from torch import Tensor
 from cp_compile import expr
 from cp_compile.attention import masking
 from cp_compile.attention.cost import Widths
-from cp_compile.attention.engine import Attention, statistics_dtype, tokens_major
+from cp_compile.attention.engine import Attention
 from cp_compile.attention.plan import Call, plan_for
 from cp_compile.attention.spec import Spec
 from cp_compile.checksum import checksums
 from cp_compile.collectives import Group
 from cp_compile.kernels.interface import Upstream
+from cp_compile.kernels.total import statistics_dtype, tokens_major
+from cp_compile.kernels.wire import Field, padded
 from cp_compile.layout import Layout
 from cp_compile.ops import define, new_token
 
@@ -28,10 +30,10 @@ _PLACE = "SymInt[] q_layout, SymInt[] kv_layout, str group, Tensor? digest, Tens
 WHOLE: tuple[Any, ...] = ([], [], "", None, None)
 
 
-def row_size(spec: Spec, number: int, operand: Tensor) -> int:
-    """A row operand's entries per query. It is the same on a rank with no queries."""
+def row_bytes(spec: Spec, number: int, operand: Tensor, item_bytes: int) -> int:
+    """What a row operand, or its gradient, adds to a message for each query. Also on a rank with no queries."""
     dim = next(load.args.index(expr.ROW) for load in expr.loads(spec.score) if load.value == number)
-    return math.prod(operand.shape[:dim] + operand.shape[dim + 1 :])
+    return padded(item_bytes * math.prod(operand.shape[:dim] + operand.shape[dim + 1 :]))
 
 
 def describe(
@@ -48,8 +50,8 @@ def describe(
     rows, columns = (Layout.decode(numbers) if numbers else None for numbers in (q_layout, kv_layout))
     lengths = rows.length if rows else q.shape[2], columns.length if columns else k.shape[2]
     parsed = Spec.from_text(spec)
-    row_bytes = sum(row_size(parsed, i, operands[i]) * operands[i].element_size() for i in parsed.row_operands)
-    widths = Widths(q.shape[0], q.shape[3], v.shape[3], q.element_size(), row_bytes)
+    by_row = sum(row_bytes(parsed, i, operands[i], operands[i].element_size()) for i in parsed.row_operands)
+    widths = Widths(q.shape[0], q.shape[3], v.shape[3], q.element_size(), by_row)
     heads = q.shape[1], k.shape[1]
     return Call(parsed, group, rows, columns, *lengths, *heads, widths, tuple(scalars), q.device)
 
@@ -85,7 +87,7 @@ def _forward(*args: Any) -> tuple[Tensor, ...]:
 
 def _fake_forward(q: Tensor, k: Tensor, v: Tensor, *_: Any) -> tuple[Tensor, ...]:
     lse = q.new_empty(q.shape[:3], dtype=statistics_dtype(q.dtype))
-    return tokens_major(q, v.shape[3]), lse, torch.empty_like(lse), new_token()
+    return tokens_major(q.shape, Field.of(v), q.device), lse, torch.empty_like(lse), new_token()
 
 
 def _backward(*args: Any) -> list[Tensor]:
@@ -95,7 +97,7 @@ def _backward(*args: Any) -> list[Tensor]:
 
 
 def _fake_backward(q: Tensor, k: Tensor, v: Tensor, operands: list[Tensor], *args: Any) -> list[Tensor]:
-    grads = [tokens_major(x, x.shape[3]) for x in (q, k, v)]
+    grads = [tokens_major(x.shape, Field.of(x), x.device) for x in (q, k, v)]
     return [*grads, *(operands[i].new_empty(operands[i].shape) for i in args[-1]), new_token()]
 
 

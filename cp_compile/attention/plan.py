@@ -15,14 +15,16 @@ from torch import Tensor
 
 from cp_compile import expr
 from cp_compile.attention import cost, masking
-from cp_compile.attention.route import Route
-from cp_compile.attention.schedule import Cells, Problem, key_heads
+from cp_compile.attention.route import Route, Tokens
+from cp_compile.attention.schedule import Cells, Problem, head_parts, key_heads
 from cp_compile.attention.sparsity import BUDGET, Mask, Side
 from cp_compile.attention.spec import Spec
 from cp_compile.collectives import Group
 from cp_compile.expr import TRUE, Expr, apply
+from cp_compile.kernels.choice import Wishes
 from cp_compile.kernels.interface import TILE, Kind, Tiles
 from cp_compile.layout import Layout
+from cp_compile.transfer import upload
 
 #: The most cells along a side of the square. Longer sequences get larger cells.
 MAX_CELLS = 2048
@@ -46,18 +48,24 @@ class Call(NamedTuple):
 
 @dataclass(eq=False)
 class Step:
-    """One query buffer meets one key buffer. Consecutive steps may share a route, and so a transfer."""
+    """One query buffer meets one key buffer."""
 
-    queries: Route
-    keys: Route
+    queries: Tokens
+    keys: Tokens
+    has_guests: bool  # whether the queries came along a route, or else are the rank's own
     tiles: Tiles | None = None  # None while they depend on row operands, which may yet have to arrive
+
+
+class Round(NamedTuple):
+    keys: Route | None  # None for the rank's own
+    steps: list[Step]
 
 
 class Plan:
     """Which tiles have work, and the cheapest schedule for them.
 
     Where a row is sunk throughout (see `masking`), the mask opens that row again. It then reads one
-    more operand, `sunk_rows`, numbered after the call's own.
+    more operand, `sunk`, numbered after the call's own.
     """
 
     def __init__(self, call: Call, operands: Sequence[Tensor | None]) -> None:
@@ -65,7 +73,7 @@ class Plan:
         needed = set(self.masking.operands) - set(call.spec.row_operands)
         self._operands = [x.cpu() if i in needed and x is not None else None for i, x in enumerate(operands)]
         self.predicate = self.masking.visible
-        self.sunk_rows: Tensor | None = None
+        self._sunk_rows: Tensor | None = None
 
         lanes = math.prod(self._mask().lanes)
         cells = min(MAX_CELLS, math.isqrt(4 * BUDGET // lanes) + 1)
@@ -82,10 +90,16 @@ class Plan:
         machine, ranks = call.spec.machine, call.group.size
         node = min(machine.ranks_per_node, ranks)
         self.problem = Problem(ranks, node, call.heads, call.kv_heads, queries, keys, work)
-        levels = 0 if self.sunk_rows is None else call.heads * call.widths.bytes_of(0, 1)
+        levels = 0 if self._sunk_rows is None else call.widths.statistics(call.heads)
         widths = dataclasses.replace(call.widths, row_bytes=call.widths.row_bytes + levels)
         self.candidates = cost.candidates(call.spec.strategy, self.problem, widths, machine)
         self.cost = self.candidates[0]
+        #: The query heads that this rank computes, and the parts in which kernels take them.
+        self.heads = self.cost.schedule.heads[call.group.rank]
+        self.head_parts = head_parts(self.heads, self.problem)
+        #: Whether results gather over so many rounds that they need float32 on the way.
+        self.is_long = self.cost.rounds > 2
+        self.wishes = Wishes(call.spec.kernel, call.spec.sdpa_backends, may_race=ranks > 1)
 
     def _mask(self, predicate: Expr | None = None, operands: Sequence[Tensor | None] | None = None) -> Mask:
         call, data = self.call, self._operands if operands is None else operands
@@ -103,39 +117,73 @@ class Plan:
             self.is_sunk = expr.load(len(self._operands), [*lanes, expr.Q], torch.bool)
             self.predicate = apply("where", self.is_sunk, self.masking.allowed, self.predicate)
             self._operands.append(rows)
-            self.sunk_rows = rows.to(self.call.device)
+            self._sunk_rows = rows
 
     @functools.cached_property
-    def steps(self) -> list[Step]:
+    def sunk(self) -> Tensor | None:
+        """``(batch lanes, head lanes, queries)``: which rows are sunk throughout, if any is."""
+        return None if self._sunk_rows is None else upload(self._sunk_rows, self.call.device)
+
+    @functools.cached_property
+    def own_sunk_rows(self) -> Tensor:
+        """A column of the rank's own rows that are sunk in some lane."""
+        assert self._sunk_rows is not None
+        return upload(self._sunk_rows.flatten(0, 1).any(0)[self.queries.positions].nonzero(), self.call.device)
+
+    @functools.cached_property
+    def queries(self) -> Tokens:
+        """The rank's own."""
+        return Tokens.held(self.problem.queries, self.call.group, self.call.device)
+
+    @functools.cached_property
+    def guests(self) -> Route | None:
+        """Brings the queries that ranks work on for others."""
+        schedule = self.cost.schedule
+        return self._route(self.problem.queries, self.queries, schedule.queries, schedule.heads, schedule.deals_heads)
+
+    @functools.cached_property
+    def rounds(self) -> list[Round]:
         schedule, problem, call = self.cost.schedule, self.problem, self.call
-        owners = problem.keys.owners
-        rounds = schedule.rounds[:, owners] if owners is not None else np.zeros((1, 1), int)
-        steps: list[Step] = []
-        last = None
-        for heads in schedule.stages:
-            queries = Route(call.group, problem.queries, schedule.queries, heads, call.device)
-            kv_heads = [key_heads(part, problem) for part in heads]
-            for number in range(self.cost.rounds):
-                if last != (number, kv_heads):
-                    wanted = schedule.keys & (rounds == number)
-                    keys, last = (Route(call.group, problem.keys, wanted, kv_heads, call.device), (number, kv_heads))
-                steps.append(Step(queries, keys))
+        own_keys, owners = Tokens.held(problem.keys, call.group, call.device), problem.keys.owners
+        turns = schedule.rounds[:, owners] if owners is not None else np.zeros((1, 1), int)
+        kv_heads = [key_heads(part, problem) for part in schedule.heads]
+        buffers = [] if schedule.deals_heads else [(self.queries, False)]
+        buffers += [(self.guests.tokens, True)] if self.guests else []
+        rounds = []
+        for number in range(self.cost.rounds):
+            # In sequence, a team's own keys make one causal square with its queries.
+            in_sequence = schedule.deals_heads and number == 0
+            route = self._route(problem.keys, own_keys, schedule.keys & (turns == number), kv_heads, in_sequence)
+            keys = route.tokens if route else own_keys
+            has_keys = route or not (number or schedule.deals_heads)
+            rounds.append(Round(route, [Step(queries, keys, kind) for queries, kind in buffers if has_keys]))
         if not set(call.spec.row_operands) & set(self.masking.operands):
-            for step in steps:
-                step.tiles = self.tiles(step, self._operands, torch.device("cpu"))
+            for _, steps in rounds:
+                for step in steps:
+                    step.tiles = self.tiles(step, self._operands, torch.device("cpu"))
         self._operands = []  # a dense mask is large
-        return steps
+        return rounds
+
+    def _route(
+        self, cells: Cells, own: Tokens, wanted: np.ndarray, heads: Sequence[range], in_sequence: bool
+    ) -> Route | None:
+        """None if nothing would travel, on any rank."""
+        group = self.call.group
+        if not self.cost.schedule.deals_heads:
+            wanted = wanted & ~cells.held(group.size)
+        return Route(group, cells, own, wanted, heads, in_sequence) if wanted.any() else None
 
     def tiles(self, step: Step, operands: Sequence[Tensor | None], where: torch.device) -> Tiles:
         """Classify a step's tiles on the device `where`, which holds `operands`."""
-        routes = step.queries, step.keys
-        if all(len(route.positions) for route in routes):
-            sides = (Side.of(route.positions.to(where), route.borders) for route in routes)
+        queries, keys = buffers = step.queries, step.keys
+        if all(len(tokens.positions) for tokens in buffers):
+            sides = (Side.of(tokens.positions.to(where), tokens.borders) for tokens in buffers)
             kinds = self._mask(operands=operands).classify(*sides).cpu()
         else:
-            kinds = torch.zeros(1, *(len(route.borders) - 1 for route in routes), dtype=torch.uint8)
-        q_positions, kv_positions = (route.positions.to(self.call.device, non_blocking=True) for route in routes)
-        return Tiles(q_positions, kv_positions, step.queries.borders, step.keys.borders, kinds)
+            kinds = torch.zeros(1, len(queries.borders) - 1, len(keys.borders) - 1, dtype=torch.uint8, device="cpu")
+        is_lent = ~self.cost.schedule.queries[self.call.group.rank, queries.cells]
+        kinds.numpy()[:, np.repeat(is_lent, queries.blocks)] = Kind.EMPTY
+        return Tiles(queries.device_positions, keys.device_positions, queries.borders, keys.borders, kinds)
 
 
 @functools.lru_cache(maxsize=16)
@@ -149,5 +197,5 @@ def plan_for(call: Call, operands: Sequence[Tensor], digest: tuple[int, ...]) ->
     if not slot:
         with torch.device("cpu"):
             slot.append(Plan(call, operands))
-            slot[0].steps  # noqa: B018
+            slot[0].rounds  # noqa: B018
     return slot[0]

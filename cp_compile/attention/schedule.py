@@ -56,14 +56,16 @@ class Problem:
 
 @dataclass(frozen=True, eq=False)
 class Schedule:
-    """Rank r attends ``queries[r]`` to ``keys[r]``, for the heads ``stages[s][r]`` of each stage s in turn.
+    """Rank r attends ``queries[r]`` to ``keys[r]``, for the heads ``heads[r]``.
 
-    In each stage it takes the keys of rank o in round ``rounds[r, o]``.
+    It takes the keys of rank o in round ``rounds[r, o]``.
     """
 
     strategy: str
     balanced: bool
-    stages: list[list[range]]
+    #: Whether teams deal out the heads. A rank's own tokens then join the others in its buffers.
+    deals_heads: bool
+    heads: list[range]
     queries: np.ndarray  # (rank, query cell)
     keys: np.ndarray  # (rank, key cell)
     rounds: np.ndarray  # (rank, owner)
@@ -116,31 +118,26 @@ def schedule(strategy: str, problem: Problem, balanced: bool = False) -> Schedul
         takers, owners = np.nonzero(work_by_owner)
         needed[takers, distance[takers, owners]] = needed[:, 0] = True
         rounds = np.take_along_axis(needed.cumsum(1) - 1, distance, 1)
-    stages = _stages(heads, problem.heads // problem.kv_heads) if team_size > 1 else [heads]
-    return Schedule(strategy, balanced, stages, queries, work > 0, rounds, work_by_owner)
+    return Schedule(strategy, balanced, team_size > 1, heads, queries, work > 0, rounds, work_by_owner)
 
 
 def _deal(items: range, parts: int) -> list[range]:
     return [items[i * len(items) // parts : (i + 1) * len(items) // parts] for i in range(parts)]
 
 
-def _stages(heads: list[range], group: int) -> list[list[range]]:
-    """Cut each rank's heads into whole groups or parts of one group, which is what kernels take.
+def head_parts(heads: range, problem: Problem) -> list[tuple[slice, slice]]:
+    """Cut a rank's heads into whole groups or parts of one group, which is what kernels take.
 
-    There are two stages at least where possible, so that one travels while another is computed.
+    Each part is its query heads and its K/V heads, counted from the rank's first.
     """
-
-    def cut(mine: range) -> list[range]:
-        first = min(-(-mine.start // group) * group, mine.stop)
-        edges = [mine.start, first, max(first, mine.stop // group * group), mine.stop]
-        parts = [range(a, b) for a, b in itertools.pairwise(edges) if a < b]
-        if len(parts) == 1:
-            unit = group if len(mine) > group else 1
-            middle = len(mine) // unit // 2 * unit
-            parts = [part for part in (mine[:middle], mine[middle:]) if part]
-        return parts
-
-    return [list(stage) for stage in itertools.zip_longest(*map(cut, heads), fillvalue=range(0))]
+    group, first_key = problem.heads // problem.kv_heads, key_heads(heads, problem).start
+    border = min(-(-heads.start // group) * group, heads.stop)
+    edges = [heads.start, border, max(border, heads.stop // group * group), heads.stop]
+    parts = [(range(a, b), key_heads(range(a, b), problem)) for a, b in itertools.pairwise(edges) if a < b]
+    return [
+        (slice(q.start - heads.start, q.stop - heads.start), slice(kv.start - first_key, kv.stop - first_key))
+        for q, kv in parts
+    ]
 
 
 def _balance(work: np.ndarray, worker: np.ndarray, node: np.ndarray) -> np.ndarray:

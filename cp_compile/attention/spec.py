@@ -20,6 +20,7 @@ class Machine:
     intra_node_bandwidth: float  # bytes per second and rank
     inter_node_bandwidth: float
     latency: float  # seconds per exchange
+    memory_bandwidth: float  # bytes per second that a rank's copies read and write
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,8 @@ class Spec:
     strategy: str
     kernel: str
     machine: Machine
+    #: Those that ``sdpa_kernel`` allowed where the program called attention, the preferred first.
+    sdpa_backends: tuple[str, ...]
     #: Operands that are sharded like the queries. They are indexed by the variable ``row``.
     row_operands: tuple[int, ...] = ()
 
@@ -44,4 +47,4 @@ class Spec:
     def from_text(text: str) -> Spec:
         fields = json.loads(text)
         fields["score"], fields["machine"] = expr.from_text(fields["score"]), Machine(*fields["machine"])
-        return Spec(**fields | {"row_operands": tuple(fields["row_operands"])})
+        return Spec(**fields | {name: tuple(fields[name]) for name in ("sdpa_backends", "row_operands")})

@@ -1,18 +1,20 @@
-"""PyTorch's flash attention ops, run on the few large rectangles that cover the tiles."""
+"""PyTorch's fused attention ops, run on the few large rectangles that cover the tiles."""
 
 from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterator, Mapping
-from typing import NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from cp_compile import torch_internals as internals
-from cp_compile.kernels.interface import ALL, Gradients, Kind, Output, Scoring, Tiles, Upstream
+from cp_compile.kernels.interface import ALL, Kind, Scoring, Sums, Tiles, Upstream
+from cp_compile.kernels.total import Total
+from cp_compile.kernels.wire import Piece
 
 #: The most tiles along each side of a rectangle whose mask must be built.
 _MASKED_SIDE = 16
@@ -25,15 +27,29 @@ class Rectangle(NamedTuple):
     columns: slice
 
 
-def supports(q: Tensor, v: Tensor, tiles: Tiles, scoring: Scoring) -> bool:
-    if scoring.score.op != "var" or scoring.dropout or q.shape[-1] != v.shape[-1]:
-        return False
-    if q.is_cuda:
-        half = q.dtype in (torch.float16, torch.bfloat16)
-        # Widths over 192 have no backward on some cards, and the CUDA op takes no mask.
-        fits = q.shape[-1] % 8 == 0 and q.shape[-1] <= 192 and torch.cuda.get_device_capability(q.device) >= (8, 0)
-        return half and fits and all(part.kind != Kind.PARTIAL for part in rectangles(tiles))
-    return q.is_cpu
+class Op(NamedTuple):
+    """A fused attention op, without dropout."""
+
+    #: From q, k, v, whether it is causal, an additive mask or None, and the scale, to out and lse.
+    forward: Callable[..., Sequence[Tensor]]
+    #: From grad_out, q, k, v, out, lse and the same three options, to dq, dk and dv.
+    backward: Callable[..., Sequence[Tensor]]
+
+
+def _cpu_forward(q: Tensor, k: Tensor, v: Tensor, causal: bool, mask: Tensor | None, scale: float) -> Any:
+    return internals.cpu_flash(q, k, v, 0.0, causal, attn_mask=mask, scale=scale)
+
+
+def _cpu_backward(*args: Any) -> Any:
+    *tensors, causal, mask, scale = args
+    return internals.cpu_flash_backward(*tensors, 0.0, causal, attn_mask=mask, scale=scale)
+
+
+_CPU = Op(_cpu_forward, _cpu_backward)
+
+
+def supports(q: Tensor, v: Tensor, scoring: Scoring) -> bool:
+    return scoring.score.op == "var" and not scoring.dropout and q.shape[-1] == v.shape[-1]
 
 
 def rectangles(tiles: Tiles) -> list[Rectangle]:
@@ -91,31 +107,31 @@ def _native(*tensors: Tensor) -> tuple[Tensor, ...]:
     return tensors
 
 
-def forward(q: Tensor, k: Tensor, v: Tensor, tiles: Tiles, scoring: Scoring) -> Iterator[Output]:
+def forward(q: Tensor, k: Tensor, v: Tensor, tiles: Tiles, scoring: Scoring, result: Total, op: Op = _CPU) -> None:
     q, k, v = _native(q, k, v)
     for part in rectangles(tiles):
         kind, batch, rows, columns = part
         mask, blind = _mask(q, part, tiles, scoring)
-        tensors = q[batch, :, rows], k[batch, :, columns], v[batch, :, columns]
-        out, lse = internals.flash_forward(*tensors, kind == Kind.CAUSAL, mask, scoring.scale)
-        # The op gives such rows an lse of 0.
-        yield Output(batch, rows, out, lse if blind is None else lse.masked_fill(blind, -math.inf))
+        tensors = *_cut(batch, rows, q), *_cut(batch, columns, k, v)
+        out, lse = op.forward(*tensors, kind == Kind.CAUSAL, mask, scoring.scale)
+        lse = lse if blind is None else lse.masked_fill(blind, -math.inf)  # the op gives such rows 0
+        result.add(Piece((out, lse), batch.start or 0, 0, rows.start))
 
 
 def backward(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    upstream: Upstream,
-    tiles: Tiles,
-    scoring: Scoring,
-    operand_grads: Mapping[int, Tensor],
-) -> Iterator[Gradients]:
+    q: Tensor, k: Tensor, v: Tensor, upstream: Upstream, tiles: Tiles, scoring: Scoring, sums: Sums, op: Op = _CPU
+) -> None:
     q, k, v, *by_row = _native(q, k, v, upstream.grad_out, upstream.out, upstream.lse)
     for part in rectangles(tiles):
         kind, batch, rows, columns = part
-        grad_out, out, lse = (x[batch, :, rows] for x in by_row)
-        tensors = grad_out, q[batch, :, rows], k[batch, :, columns], v[batch, :, columns], out, lse
+        queries, grad_out, out, lse = _cut(batch, rows, q, *by_row)
+        tensors = grad_out, queries, *_cut(batch, columns, k, v), out, lse
         mask, _ = _mask(q, part, tiles, scoring)
-        grads = internals.flash_backward(*tensors, kind == Kind.CAUSAL, mask, scoring.scale)
-        yield Gradients(batch, rows, columns, *grads)
+        dq, dk, dv = op.backward(*tensors, kind == Kind.CAUSAL, mask, scoring.scale)
+        sums.dq.add(Piece([dq], batch.start or 0, 0, rows.start))
+        sums.dkv.add(Piece([dk, dv], batch.start or 0, 0, columns.start))
+
+
+def _cut(batch: slice, rows: slice, *tensors: Tensor) -> Sequence[Tensor]:
+    is_all = batch == ALL and rows.stop - rows.start == tensors[0].shape[2]
+    return tensors if is_all else [x[batch, :, rows] for x in tensors]

@@ -1,31 +1,37 @@
 """Which kernel runs a step."""
 
 import importlib
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from cp_compile.kernels import aten, cpu_race, matmul
-from cp_compile.kernels.interface import TILE, Kernel, Scoring, Tiles
+from cp_compile.kernels import aten, cpu_race, cuda_ops, matmul
+from cp_compile.kernels.interface import TILE, Kernel, Scoring, Tiles, Upstream
 
 
-def _is_worth_a_race(q: Tensor, tiles: Tiles) -> bool:
-    if not q.is_cpu or q.dtype == torch.float64 or not torch.backends.mkldnn.is_available():
-        return False
-    return tiles.work(q) * TILE**2 >= matmul.FUSE_FROM and not torch.are_deterministic_algorithms_enabled()
+class Wishes(NamedTuple):
+    """What a call leaves open."""
+
+    kernel: str  # the setting
+    sdpa_backends: tuple[str, ...]  # those that SDPA could use where the program called it, the preferred first
+    may_race: bool  # whether no other rank must match the result bit for bit, so that timing may decide
 
 
 def choose(
-    name: str, q: Tensor, v: Tensor, tiles: Tiles, scoring: Scoring, needs_lse_grad: bool, may_race: bool
+    wishes: Wishes, q: Tensor, k: Tensor, v: Tensor, tiles: Tiles, scoring: Scoring, upstream: Upstream | None
 ) -> Kernel:
-    """PyTorch's flash op where it can do the job, then Triton on a GPU, then matmul tiles, which do all.
+    """One of PyTorch's fused ops where it suits, then Triton on a GPU, then matmul tiles, which do all.
 
-    A step with dropout gets the same kernel in both passes, as it must, since the flash op has none.
-    `may_race` allows a choice by this rank's own timing, for results that no other rank must match bit for bit.
+    A step with dropout gets the same kernel in both passes, as it must, since the fused ops are not given any.
     """
-    if name != "triton" and not needs_lse_grad and aten.supports(q, v, tiles, scoring):
-        is_open = may_race and name == "auto" and _is_worth_a_race(q, tiles)
-        return cpu_race.winner(q.dtype, q.shape[-1]) if is_open else aten
+    name, needs_lse_grad = wishes.kernel, upstream is not None and upstream.grad_lse is not None
+    if name != "triton" and not needs_lse_grad and aten.supports(q, v, scoring):
+        if q.is_cpu:
+            is_open = wishes.may_race and name == "auto" and _is_worth_a_race(q, tiles)
+            return cpu_race.winner(q.dtype, q.shape[-1]) if is_open else aten
+        if kernel := cuda_ops.choose(wishes.sdpa_backends, name == "aten", q, k, tiles, upstream is not None):
+            return kernel
     if name == "triton" or (name == "auto" and q.is_cuda):
         flash = importlib.import_module("cp_compile.kernels.flash")  # triton exists on Linux only
         if flash.supports(q, v):
@@ -36,3 +42,9 @@ def choose(
                 'Use kernel="auto".'
             )
     return matmul
+
+
+def _is_worth_a_race(q: Tensor, tiles: Tiles) -> bool:
+    if q.dtype == torch.float64 or not torch.backends.mkldnn.is_available():
+        return False
+    return tiles.work(q) * TILE**2 >= matmul.FUSE_FROM and not torch.are_deterministic_algorithms_enabled()

@@ -16,7 +16,8 @@ import torch
 from cp_compile import expr
 from cp_compile import torch_internals as internals
 from cp_compile.kernels import aten, matmul
-from cp_compile.kernels.interface import PRODUCTS, TILE, Kernel, Kind, Scoring, Tiles, Upstream
+from cp_compile.kernels.interface import PRODUCTS, TILE, Kernel, Kind, Scoring, Sums, Tiles, Upstream
+from cp_compile.kernels.total import Total
 
 #: The tiles reach about two thirds of their products' rate. Below this lead, compiling them for a race is wasted.
 LEAD = 1.5
@@ -40,9 +41,12 @@ def trial(kernel: Kernel, dtype: torch.dtype, width: int, rows: int, columns: in
     tiles = Tiles(queries, keys, range(0, rows + 1, TILE), range(0, columns + 1, TILE), kinds)
     scoring = Scoring(1 / width, expr.TRUE, expr.var("score", torch.float32))
     upstream = Upstream(q, q, q.new_full(q.shape[:3], 8.0, dtype=torch.float32), None)
-    return _seconds(
-        lambda: [*kernel.forward(q, k, k, tiles, scoring), *kernel.backward(q, k, k, upstream, tiles, scoring, {})]
-    )
+
+    def both_passes() -> None:
+        kernel.forward(q, k, k, tiles, scoring, Total.attention(q, width))
+        kernel.backward(q, k, k, upstream, tiles, scoring, Sums(Total.gradients(q), Total.gradients(k, k), {}))
+
+    return _seconds(both_passes)
 
 
 def products(width: int, rows: int, columns: int) -> float:

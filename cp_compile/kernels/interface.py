@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import enum
 import functools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
@@ -17,6 +17,7 @@ import torch
 from torch import Tensor
 
 from cp_compile.expr import Expr, Values
+from cp_compile.kernels.total import Total
 
 #: The most queries, and the most keys, in a tile.
 TILE = 128
@@ -52,6 +53,10 @@ class Tiles:
     def work(self, q: Tensor) -> float:
         """The tiles to compute, over all batch entries and heads."""
         return q.shape[0] * q.shape[1] * self._mean_count
+
+    @property
+    def is_empty(self) -> bool:
+        return not self._mean_count
 
     @functools.cached_property
     def _mean_count(self) -> float:
@@ -90,46 +95,25 @@ class Upstream(NamedTuple):
     grad_out: Tensor
     out: Tensor
     lse: Tensor  # finite, also for a row that sees no key
-    grad_lse: Tensor | None
+    grad_lse: Tensor | None = None
 
 
-class Output(NamedTuple):
-    """Attention of ``q[batch, :, rows]`` over some keys. A row that sees none has out 0 and lse -inf."""
+class Sums(NamedTuple):
+    """What the backward pass adds to."""
 
-    batch: slice
-    rows: slice
-    out: Tensor
-    lse: Tensor
-
-
-class Gradients(NamedTuple):
-    """Terms to add to ``dq[batch, :, rows]``, ``dk[batch, :, columns]`` and ``dv[batch, :, columns]``."""
-
-    batch: slice
-    rows: slice
-    columns: slice
-    dq: Tensor
-    dk: Tensor
-    dv: Tensor
+    dq: Total
+    dkv: Total
+    operands: Mapping[int, Tensor]  # for each wanted gradient a contiguous buffer, of lse's dtype
 
 
 class Kernel(Protocol):
-    """A module with these two functions. Each yields pieces that cover every non-empty tile once.
+    """A module with these two functions. Each adds the terms of every non-empty tile once.
 
-    The caller merges the pieces, which may have any float dtype and strides, and may write to them.
+    In a term of `result`, a row that sees no key has out 0 and lse -inf.
     """
 
-    def forward(self, q: Tensor, k: Tensor, v: Tensor, tiles: Tiles, scoring: Scoring) -> Iterator[Output]: ...
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, tiles: Tiles, scoring: Scoring, result: Total) -> None: ...
 
     def backward(
-        self,
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        upstream: Upstream,
-        tiles: Tiles,
-        scoring: Scoring,
-        operand_grads: Mapping[int, Tensor],
-    ) -> Iterator[Gradients]:
-        """`operand_grads` has a contiguous buffer, of lse's dtype, to add each wanted gradient to."""
-        ...
+        self, q: Tensor, k: Tensor, v: Tensor, upstream: Upstream, tiles: Tiles, scoring: Scoring, sums: Sums
+    ) -> None: ...

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -17,8 +17,10 @@ from torch import Tensor
 from cp_compile import expr
 from cp_compile.kernels import softmax
 from cp_compile.kernels.fusion import Step, run_fused
-from cp_compile.kernels.interface import ALL, TILE, Gradients, Kind, Output, Scoring, Tiles, Upstream
+from cp_compile.kernels.interface import ALL, TILE, Kind, Scoring, Sums, Tiles, Upstream
 from cp_compile.kernels.softmax import AXES, Rule
+from cp_compile.kernels.total import Total
+from cp_compile.kernels.wire import Piece
 from cp_compile.torch_internals import onednn_linear
 
 #: The most blocks of queries, and of keys, in a rectangle. Rows of 1024 scores would collide in the cache.
@@ -30,7 +32,9 @@ FUSE_FROM = 2**23
 
 
 @torch.no_grad()
-def forward(q: Tensor, k: Tensor, v: Tensor, tiles: Tiles, scoring: Scoring, onednn: bool = False) -> Iterator[Output]:
+def forward(
+    q: Tensor, k: Tensor, v: Tensor, tiles: Tiles, scoring: Scoring, result: Total, onednn: bool = False
+) -> None:
     call = _Call(q, k, v, tiles, scoring, onednn)
     plain = Rule(expr.var("score", call.dtype))
     for area in call.rectangles():
@@ -52,7 +56,7 @@ def forward(q: Tensor, k: Tensor, v: Tensor, tiles: Tiles, scoring: Scoring, one
                 call.run(softmax.drop, plain._replace(dropout=True), area, heads, score=scores)
             call.matmul(out[:, heads], scores, value)
         out /= total.clamp_min(1)  # the peak's own weight is 1, if the row sees a key
-        yield Output(area.batch, area.rows, out, (peak + total.log()).squeeze(3))
+        result.add(Piece((out, (peak + total.log()).squeeze(3)), area.batch.start, 0, area.rows.start))
 
 
 @torch.no_grad()
@@ -63,10 +67,10 @@ def backward(
     upstream: Upstream,
     tiles: Tiles,
     scoring: Scoring,
-    operand_grads: Mapping[int, Tensor],
+    sums: Sums,
     onednn: bool = False,
-) -> Iterator[Gradients]:
-    wanted = tuple(node for node in expr.loads(scoring.score) if node.value in operand_grads)
+) -> None:
+    wanted = tuple(node for node in expr.loads(scoring.score) if node.value in sums.operands)
     call = _Call(q, k, v, tiles, scoring, onednn)
     for area in call.rectangles():
         queries = q[area.batch, :, area.rows]
@@ -85,12 +89,13 @@ def backward(
             tensors = {"score": scores, "grad": grads, "shift": lse, "delta": delta}
             terms = call.run(softmax.differentiate, rule, area, heads, **tensors)
             for node, index, term in zip(wanted, terms[::2], terms[1::2]):
-                operand_grads[node.value].view(-1).index_add_(0, index.flatten(), term.flatten())
+                sums.operands[node.value].view(-1).index_add_(0, index.flatten(), term.flatten())
             add = heads.start % call.group_size > 0
             call.matmul(dq[:, heads], grads, key, scoring.scale)
             call.sum_over_queries(dk[:, groups], grads, query, scoring.scale, add)
             call.sum_over_queries(dv[:, groups], scores, grad_out, 1.0, add)
-        yield Gradients(area.batch, area.rows, area.columns, dq, dk, dv)
+        sums.dq.add(Piece([dq], area.batch.start, 0, area.rows.start))
+        sums.dkv.add(Piece([dk, dv], area.batch.start, 0, area.columns.start))
 
 
 def _stack(x: Tensor, like: Tensor) -> Tensor:

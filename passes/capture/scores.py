@@ -15,8 +15,8 @@ from torch.fx import Node
 
 from cp_compile import expr
 from cp_compile import torch_internals as internals
-from cp_compile.attention.engine import statistics_dtype
 from cp_compile.expr import Expr
+from cp_compile.kernels.total import statistics_dtype
 from cp_compile.passes.lifter import Index, Lifter, Opaque
 from cp_compile.passes.nodes import Builder, aten, has_hidden_writes, is_pristine, is_tensor, packet, trace, value
 

@@ -16,6 +16,7 @@ from cp_compile.attention import ops
 from cp_compile.attention.spec import Machine, Spec
 from cp_compile.expr import Expr, apply
 from cp_compile.layout import Size
+from cp_compile.passes.capture.backends import sdpa_backends_at
 from cp_compile.passes.capture.scores import ScoreLifter, name_of
 from cp_compile.passes.lifter import ZERO, Index
 from cp_compile.passes.nodes import Builder, aten, is_pristine, is_tensor, same, same_shape, value
@@ -75,7 +76,7 @@ class Site:
         k, v = groups if same(*(value(x).shape[1] for x in groups)) else (self._repeated(x, q) for x in (k, v))
         q, k, v = (build.cast(x, lifter.dtype) for x in (q, k, v))
         scale = 1 / math.sqrt(int(value(q).shape[-1])) if scale is None else float(value(scale))
-        spec = Spec(score, scale, float(value(dropout)), *self.preferences.of(self.node))
+        spec = Spec(score, scale, float(value(dropout)), *self.preferences.of(self.node), sdpa_backends_at(self.node))
         seed = draw_seed(build, value(q).device) if spec.dropout else None
         seed = build(aten.add.Tensor, seed, self.part) if seed and self.part else seed
         results = build(ops.attention, q, k, v, operands, scalars, seed, spec.to_text(), *ops.WHOLE)

@@ -9,6 +9,7 @@ import triton.language as tl
 from triton.language.extra import libdevice
 
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
+LOWEST = tl.constexpr(-3.4028234663852886e38)
 
 
 @triton.jit

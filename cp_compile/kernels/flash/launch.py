@@ -1,7 +1,7 @@
 """Builds the kernels' arguments and launches them, without waiting for the device except to tune."""
 
 import math
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
@@ -15,8 +15,9 @@ from cp_compile.kernels.flash.codegen import inline
 from cp_compile.kernels.flash.runs import runs_of
 from cp_compile.kernels.flash.shapes import Shape
 from cp_compile.kernels.flash.template import Call
-from cp_compile.kernels.flash.tensors import can_describe, describe, empty_like, strided
-from cp_compile.kernels.interface import ALL, TILE, Gradients, Output, Scoring, Tiles, Upstream
+from cp_compile.kernels.flash.tensors import can_describe, describe, strided
+from cp_compile.kernels.interface import TILE, Scoring, Sums, Tiles, Upstream
+from cp_compile.kernels.total import Total
 
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 _WIDEST = 256
@@ -29,34 +30,24 @@ def supports(q: Tensor, v: Tensor) -> bool:
     return q.dtype in _DTYPES and all(1 <= x.shape[-1] <= _WIDEST for x in (q, v))
 
 
-def forward(q: Tensor, k: Tensor, v: Tensor, tiles: Tiles, scoring: Scoring) -> Iterator[Output]:
+def forward(q: Tensor, k: Tensor, v: Tensor, tiles: Tiles, scoring: Scoring, result: Total) -> None:
     call = _call(q, k, v, tiles, scoring, {})
     if tiles.work(q):
-        out, lse = empty_like(q, v.shape[-1]), q.new_empty(q.shape[:3], dtype=torch.float32)
-        _launch(template.forward_kernel, call, tiles, (), strided(out), lse)
-        yield Output(ALL, ALL, out, lse)
+        (out, lse), resumes = result.in_place()
+        _launch(template.forward_kernel, call, tiles, [out, lse] * resumes, strided(out), lse, int(resumes))
 
 
-def backward(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    upstream: Upstream,
-    tiles: Tiles,
-    scoring: Scoring,
-    operand_grads: Mapping[int, Tensor],
-) -> Iterator[Gradients]:
-    call = _call(q, k, v, tiles, scoring, operand_grads)
+def backward(q: Tensor, k: Tensor, v: Tensor, upstream: Upstream, tiles: Tiles, scoring: Scoring, sums: Sums) -> None:
+    call = _call(q, k, v, tiles, scoring, sums.operands)
     if tiles.work(q):
         lse, grad_out = upstream.lse.contiguous(), strided(upstream.grad_out.to(q.dtype))
         grad_lse = None if upstream.grad_lse is None else upstream.grad_lse.contiguous()
         call = call._replace(grad_out=grad_out, shifts=torch.empty_like(lse), deltas=torch.empty_like(lse))
-        dq, dk, dv = (empty_like(x, x.shape[-1]) for x in (q, k, v))
-        _launch(
-            template.dq_kernel, call, tiles, operand_grads.values(), strided(upstream.out), lse, grad_lse, strided(dq)
-        )
-        _launch(template.dkdv_kernel, call, tiles, (), strided(dk), strided(dv))
-        yield Gradients(ALL, ALL, ALL, dq, dk, dv)
+        (dq,), resumes = sums.dq.in_place()
+        arguments = strided(upstream.out), lse, grad_lse, strided(dq), int(resumes)
+        _launch(template.dq_kernel, call, tiles, [*sums.operands.values(), *[dq] * resumes], *arguments)
+        (dk, dv), resumes = sums.dkv.in_place()
+        _launch(template.dkdv_kernel, call, tiles, [dk, dv] * resumes, strided(dk), strided(dv), int(resumes))
 
 
 def _capability(device: torch.device) -> tuple[int, int] | None:

@@ -9,6 +9,7 @@ from torch.nn.functional import pad
 
 from cp_compile.kernels.flash.template import Runs
 from cp_compile.kernels.interface import TILE, Kind, Tiles
+from cp_compile.transfer import upload
 
 
 def runs_of(tiles: Tiles, by_keys: bool) -> Runs:
@@ -19,7 +20,7 @@ def runs_of(tiles: Tiles, by_keys: bool) -> Runs:
         if by_keys:
             kinds, outer, inner = kinds.mT, inner, outer
         tables = list_runs(kinds, outer, inner)
-        blocks, offsets, bounds = (_upload(table, tiles.q_positions.device) for table in tables)
+        blocks, offsets, bounds = (upload(table.int(), tiles.q_positions.device) for table in tables)
         ragged = inner[-1] != TILE * (len(inner) - 1)
         tiles.derived[key] = Runs(blocks, offsets, bounds, tl.constexpr(int(len(kinds) > 1)), tl.constexpr(ragged))
     return tiles.derived[key]
@@ -47,8 +48,3 @@ def list_runs(
     blocks = torch.stack([outer[order], outer[order + 1]], 1)
     bounds = torch.stack([inner[first.nonzero()[:, -1]], inner[last.nonzero()[:, -1] + 1]], 1)
     return blocks, pad(first.sum(-1).flatten().cumsum(0), (1, 0)), bounds
-
-
-def _upload(table: Tensor, device: torch.device) -> Tensor:
-    table = table.to(torch.int32)
-    return table.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else table

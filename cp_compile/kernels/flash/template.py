@@ -8,6 +8,8 @@ are arguments of their own, because Triton 3.6 cannot launch with a descriptor i
 
 ``at`` is the tuple ``(b, h, q, kv, row)`` of a tile's variables. The last three are vectors that lie
 along their own axis of the tile. A logit is the softmax's input, times ``call.unit``.
+
+A kernel that `resumes` finds the results for other tiles in its outputs, and adds to them.
 """
 
 from typing import Any, NamedTuple
@@ -16,11 +18,10 @@ import triton
 import triton.language as tl
 
 from cp_compile.kernels import interface
-from cp_compile.kernels.flash.arithmetic import dot, draw, narrow
+from cp_compile.kernels.flash.arithmetic import LOWEST, dot, draw, narrow
 
 TILE = tl.constexpr(interface.TILE)
 LOG2_E = tl.constexpr(1.4426950408889634)
-LOWEST = tl.constexpr(-3.4028234663852886e38)
 
 
 class Strided(NamedTuple):
@@ -131,6 +132,20 @@ def _locate(runs: Runs, blocks: tl.tensor, heads: tl.tensor, OUTER: tl.constexpr
 
 
 @triton.jit
+def _is_idle(offsets: tl.tensor, start: tl.tensor, stop: tl.tensor, resumes: tl.tensor) -> tl.tensor:
+    return (start >= stop) | ((resumes != 0) & (tl.load(offsets) == tl.load(offsets + 2)))
+
+
+@triton.jit
+def _finish(x: Strided, place: tl.tuple, rows: tl.tensor, resumes: tl.tensor) -> None:
+    """Write a gradient's `rows`, or add them to what is there."""
+    batch, head, start, inside = place
+    if resumes:
+        rows += _load(x, batch, head, start, inside).to(tl.float32)
+    _store(x, batch, head, start, inside, rows)
+
+
+@triton.jit
 def _sweep(
     STEP: tl.constexpr,
     state: tl.tuple,
@@ -219,7 +234,7 @@ def _forward_step(state: tl.tuple, fixed: tl.tuple, call: Call, inner: tl.tuple,
     return out, new_peak, total * decay + tl.sum(weights, 1)
 
 
-@triton.jit(do_not_specialize=["blocks"])
+@triton.jit(do_not_specialize=["blocks", "resumes"])
 def forward_kernel(
     call: Call,
     runs: Runs,
@@ -229,11 +244,12 @@ def forward_kernel(
     v_descriptor: tl.tensor_descriptor,
     out: Strided,
     lse: tl.tensor,
+    resumes: tl.tensor,
     OUTER: tl.constexpr,
     INNER: tl.constexpr,
 ) -> None:
     batch, head, offsets, start, stop = _locate(runs, blocks, call.heads, OUTER)
-    if start >= stop:
+    if _is_idle(offsets, start, stop, resumes):
         return
     inside = tl.arange(0, OUTER) < stop - start
     fixed = start, _fetch(call.q, q_descriptor, batch, head, start, inside)
@@ -243,8 +259,17 @@ def forward_kernel(
     weighted, peak, total = _sweep(
         _forward_step, state, fixed, call, runs, (batch, head, offsets), k_descriptor, v_descriptor, INNER, False
     )
+    lse += _per_query(call, batch, head, start, OUTER)
+    peak /= call.unit
+    if resumes:  # what is there counts as one more key, whose logit is its lse
+        earlier = tl.load(lse, inside, float("-inf"))
+        new_peak = tl.maximum(peak, earlier)
+        decay, weight = tl.exp(peak - new_peak), tl.exp(earlier - new_peak)
+        weighted = weighted * decay[:, None] + _load(out, batch, head, start, inside).to(tl.float32) * weight[:, None]
+        peak, total = new_peak, total * decay + weight
+        tl.debug_barrier()  # several threads may read one lse
     _store(out, batch, head, start, inside, weighted * tl.where(total == 0, 0.0, 1 / total)[:, None])
-    tl.store(lse + _per_query(call, batch, head, start, OUTER), peak / call.unit + tl.log(total), inside)
+    tl.store(lse, peak + tl.log(total), inside)
 
 
 @triton.jit
@@ -259,7 +284,7 @@ def _dq_step(dq: tl.tensor, fixed: tl.tuple, call: Call, inner: tl.tuple, MASKED
     return dot(call.slope(grad, dots * call.scale, at, call.inputs), k, dq, call.precision)
 
 
-@triton.jit(do_not_specialize=["blocks"])
+@triton.jit(do_not_specialize=["blocks", "resumes"])
 def dq_kernel(
     call: Call,
     runs: Runs,
@@ -272,11 +297,12 @@ def dq_kernel(
     lse: tl.tensor,
     grad_lse: tl.tensor,
     dq: Strided,
+    resumes: tl.tensor,
     OUTER: tl.constexpr,
     INNER: tl.constexpr,
 ) -> None:
     batch, head, offsets, start, stop = _locate(runs, blocks, call.heads, OUTER)
-    if start >= stop:
+    if _is_idle(offsets, start, stop, resumes):
         return
     inside = tl.arange(0, OUTER) < stop - start
     queries = _per_query(call, batch, head, start, OUTER)
@@ -290,7 +316,7 @@ def dq_kernel(
     fixed = start, inside, _fetch(call.q, q_descriptor, batch, head, start, inside), grad_out, shift, delta
     total = tl.full((OUTER, dq.padded_width), 0, tl.float32)
     total = _sweep(_dq_step, total, fixed, call, runs, (batch, head, offsets), k_descriptor, v_descriptor, INNER, False)
-    _store(dq, batch, head, start, inside, total * call.scale)
+    _finish(dq, (batch, head, start, inside), total * call.scale, resumes)
 
 
 @triton.jit
@@ -308,7 +334,7 @@ def _dkdv_step(state: tl.tuple, fixed: tl.tuple, call: Call, inner: tl.tuple, MA
     return dot(call.slope(grad, dots * call.scale, at, call.inputs), q, dk, call.precision), dv
 
 
-@triton.jit(do_not_specialize=["blocks"])
+@triton.jit(do_not_specialize=["blocks", "resumes"])
 def dkdv_kernel(
     call: Call,
     runs: Runs,
@@ -319,11 +345,12 @@ def dkdv_kernel(
     grad_descriptor: tl.tensor_descriptor,
     dk: Strided,
     dv: Strided,
+    resumes: tl.tensor,
     OUTER: tl.constexpr,
     INNER: tl.constexpr,
 ) -> None:
     batch, head, offsets, start, stop = _locate(runs, blocks, call.heads // call.group, OUTER)
-    if start >= stop:
+    if _is_idle(offsets, start, stop, resumes):
         return
     inside = tl.arange(0, OUTER) < stop - start
     k = _fetch(call.k, k_descriptor, batch, head, start, inside)
@@ -332,5 +359,5 @@ def dkdv_kernel(
     state = _sweep(
         _dkdv_step, state, (start, k, v), call, runs, (batch, head, offsets), q_descriptor, grad_descriptor, INNER, True
     )
-    _store(dk, batch, head, start, inside, state[0] * call.scale)
-    _store(dv, batch, head, start, inside, state[1])
+    _finish(dk, (batch, head, start, inside), state[0] * call.scale, resumes)
+    _finish(dv, (batch, head, start, inside), state[1], resumes)

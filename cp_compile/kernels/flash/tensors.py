@@ -24,14 +24,6 @@ def strided(x: Tensor) -> Strided:
     return Strided(x, batch, head, row, *map(tl.constexpr, constants))
 
 
-def empty_like(x: Tensor, width: int) -> Tensor:
-    """Keeps the order of x's heads and rows in memory, which spares the caller a copy."""
-    batch, heads, rows, _ = x.shape
-    if x.stride(1) < x.stride(2):
-        return x.new_empty(batch, rows, heads, width).transpose(1, 2)
-    return x.new_empty(batch, heads, rows, width)
-
-
 def _descriptor_strides(x: Strided) -> list[int]:
     """A dimension of size 1 is never stepped along, so it gets a stride that is always legal."""
     sizes = x.pointer.shape
