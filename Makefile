@@ -2,11 +2,13 @@
 VENV ?= .venv
 GPUS := $(shell nvidia-smi -L 2>/dev/null | wc -l)
 RANKS ?= 2
+GPU_WORKERS ?= 10
+GPU_TESTS := tests/test_gpu.py tests/test_copies.py tests/test_triton_kernels.py tests/test_matmul_kernel.py
 PYTHON := $(VENV)/bin/python
 LAUNCH := $(PYTHON) -m torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc-per-node $(RANKS)
 export GLOO_SOCKET_IFNAME ?= $(if $(filter Darwin,$(shell uname)),lo0,lo)
 
-.PHONY: demo test smoke lint bench zoo gpu
+.PHONY: demo test smoke lint bench zoo gpu gpu-test gpu-bench
 
 demo: $(VENV)/installed
 	OMP_NUM_THREADS=1 $(LAUNCH) examples/demo.py
@@ -28,7 +30,8 @@ bench: $(VENV)/installed $(VENV)/peers
 	$(LAUNCH) benchmarks/llama.py --docs
 	$(LAUNCH) benchmarks/overheads.py --docs
 	$(PYTHON) benchmarks/plans.py --docs
-	$(if $(filter 0,$(GPUS)),,$(PYTHON) benchmarks/gpu.py)
+	$(PYTHON) benchmarks/counts.py --docs
+	$(if $(filter 0,$(GPUS)),,$(PYTHON) benchmarks/gpu.py --docs)
 
 $(VENV)/peers: | $(VENV)/installed
 	DS_BUILD_OPS=0 $(PYTHON) -m pip install --target $@ --no-deps deepspeed einops hjson msgpack ninja py-cpuinfo
@@ -47,7 +50,12 @@ $(VENV)/installed: pyproject.toml
 zoo: $(VENV)/installed
 	$(LAUNCH) benchmarks/zoo.py --docs
 
-# For a GPU machine that already has torch, triton and pytest. It installs nothing.
+# For a GPU machine that already has torch, triton, transformers, pytest and pytest-xdist. They install nothing.
 gpu:
-	PYTHONPATH=. python3 -m pytest tests/test_gpu.py tests/test_triton_kernels.py tests/test_matmul_kernel.py
+	$(MAKE) --keep-going --jobs=1 gpu-test gpu-bench
+
+gpu-test:
+	PYTHONPATH=. python3 -m pytest --numprocesses $(GPU_WORKERS) --maxschedchunk 1 $(GPU_TESTS)
+
+gpu-bench:
 	PYTHONPATH=. python3 benchmarks/gpu.py

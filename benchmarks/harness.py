@@ -54,6 +54,9 @@ def _is_first():
 def _machine():
     if not dist.is_initialized():
         return f"torch {torch.__version__}, one process."
+    if dist.get_backend() == "fake":
+        card = torch.cuda.get_device_name() if torch.cuda.is_available() else "a CPU"
+        return f"torch {torch.__version__}, rank 0 of {dist.get_world_size()}, on {card}."
     is_gpu = dist.get_backend() == "nccl"
     name = torch.cuda.get_device_name() if is_gpu else f"one CPU core ({torch.backends.cpu.get_cpu_capability()})"
     return f"torch {torch.__version__}, {dist.get_world_size()} ranks, each on {name}."

@@ -1,22 +1,23 @@
-"""Checks that the ranks of a group are doing the same thing, before they exchange anything else."""
+"""Checks that the ranks of a group are doing the same thing, before they exchange anything else.
+
+What the hosts know, such as programs and shapes, they compare at once, without their devices. Values on a device are
+summed there, and compared by `verify` once the work that reads them is queued.
+"""
 
 from __future__ import annotations
 
-import collections
 import hashlib
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from cp_compile import collectives
-from cp_compile.checksum import checksum, checksums
+from cp_compile.checksum import Checksum
 from cp_compile.collectives import Group
 from cp_compile.errors import RankMismatchError
 from cp_compile.torch_internals import real_tensors
-from cp_compile.watch import polling
 
 _SAME_BATCH = (
     "Every rank of a context-parallel group must pass the same, whole batch. Do not shard it, and replace a "
@@ -28,99 +29,150 @@ _FIXES = {
     "parameter": "Call torch.manual_seed with one seed before building the model, or load one checkpoint on all ranks.",
     "gradient": "What follows the compiled call, such as the loss and its labels, must be the same on every rank too.",
     "program": "Every rank must compile the same model with the same settings, and take the same branches.",
+    "data": "It comes from random numbers or from rounding. Call torch.manual_seed with one seed, or pass it as input.",
 }
-#: Checks passed so far, by group. They number the calls alike on all ranks.
-_passed: collections.Counter[str] = collections.Counter()
+#: Kernels that each rank picked by timing round differently. Floats may differ by so many times their type's epsilon.
+_ROUNDINGS = {2: 2, 4: 64, 8: 64}
 
-#: What is compared, by ``(kind, name)``. The kind is a key of `_FIXES`.
-Facts = Mapping[tuple[str, str], Any]
+#: What is compared, by ``(kind, name, ...)``. The kind is a key of `_FIXES`.
+Facts = Mapping[tuple[Any, ...], Any]
 
 
 def fingerprint(x: Any) -> int:
-    return int.from_bytes(hashlib.blake2b(repr(x).encode(), digest_size=7).digest(), "little")
-
-
-def _outline(fact: Any) -> Any:
-    return (tuple(fact.shape), fact.dtype) if isinstance(fact, Tensor) else fact
+    data = x if isinstance(x, bytes) else repr(x).encode()
+    return int.from_bytes(hashlib.blake2b(data, digest_size=7).digest(), "little")
 
 
 def random_state(device: torch.device) -> int:
     state = torch.get_rng_state() if device.type == "cpu" else torch.get_device_module(device).get_rng_state(device)
-    return fingerprint(state.numpy().tobytes().hex())
+    return fingerprint(state.numpy().tobytes())
+
+
+class _Summed(NamedTuple):
+    tensor: Tensor
+    checksum: Checksum
+
+
+def _outline(fact: Any) -> Any:
+    fact = fact.tensor if isinstance(fact, _Summed) else fact
+    return (tuple(fact.shape), fact.dtype) if isinstance(fact, Tensor) else fact
+
+
+#: Stands for the values in a header while a checksum is on a device.
+_AWAITED = -1
 
 
 class Agreement:
-    """One exchange of a three-word header. Only if headers differ do the ranks compare details.
-
-    A GPU's checksums are read back behind an event, when the first collective is about to be queued.
-    """
+    """One exchange of a header, of the same five words in every check. Only if they differ are details compared."""
 
     def __init__(
         self,
         group: Group,
-        device: torch.device,
         facts: Facts,
+        device: torch.device | None = None,
         unchanged: Facts | None = None,
         hint: int = 0,
-        flag: bool = False,
+        has_hooks: bool = False,
+        is_urgent: bool = True,
     ) -> None:
         """`unchanged` were equal at an earlier check. They are read again if anything differs, even `hint`.
 
-        `flag` may differ between the ranks.
+        The generator of `device` is compared by `finish`. The two flags hold for all ranks if they do for one.
         """
-        self.group, self.device, self._facts = group, device, {**(unchanged or {}), **facts}
-        self._random = random_state(device)
-        _passed[group.name] += 1
-        self.number = _passed[group.name]
-        words = [fingerprint([hint, *map(_outline, facts.values())]), 2 * self._random + flag]
-        with real_tensors():  # a selective checkpoint would count these ops, which differ from call to call
-            header = torch.tensor(words, device="cpu").to(device, non_blocking=device.type != "cpu")
-            tensors = [x for x in facts.values() if isinstance(x, Tensor)]
-            data = checksum(checksums(tensors, device)) if tensors else header.new_zeros(())
-            headers = torch.stack(collectives.all_gather(group, torch.cat([header, data[None]]))())
-            self._headers = headers.to("cpu", non_blocking=True)
-        self._arrived = None if device.type == "cpu" else torch.accelerator.current_stream(device).record_event()
-        group.require(self._verify)
-        if self._arrived is None:
-            group.settle()
+        self.group, self._device, state = group, device, group.state
+        state.checks += 1
+        self.number, self._random = state.checks, random_state(device) if device else 0
+        tensors = {key: x for key, x in facts.items() if isinstance(x, Tensor)}
+        facts = {**facts, **_summed(tensors, state.ledger.checksums(list(tensors.values())))}
+        summed = {key: x for key, x in facts.items() if isinstance(x, _Summed)}
+        is_awaited = any(x.checksum.awaited for x in summed.values())
+        values = _AWAITED if is_awaited else fingerprint([x.checksum.value for x in summed.values()])
+        header = fingerprint([hint, *map(_outline, facts.values())]), values, self._random, has_hooks, is_urgent
+        outlines, all_values, self._states, hooks, urgencies = collectives.all_gather_numbers(group, header)
+        self.has_hooks, self._is_urgent = any(hooks), any(urgencies)
+        if len(set(outlines)) > 1 or (len(set(all_values)) > 1 and _AWAITED not in all_values):
+            _compare_details(group, {**state.unverified, **(unchanged or {}), **facts})
+        elif _AWAITED in all_values:
+            state.unverified |= {(*key, self.number): x for key, x in summed.items()}
+        if device:
+            collectives.connect(group, device)
 
-    def _verify(self) -> None:
-        if self._arrived:
-            self.group.watch.wait(polling(self._arrived.query))
-        outlines, _, data = zip(*self._headers.tolist())
-        facts, self._facts = self._facts, {}
-        if len(set(outlines)) == len(set(data)) == 1:
-            return
-        mine = {key: (_outline(x), int(checksum(x)) if isinstance(x, Tensor) else 0) for key, x in facts.items()}
-        everyone: list[Any] = [None] * self.group.size
-        dist.all_gather_object(everyone, mine, self.group.process_group)
-        if problem := _first_difference(everyone):
-            raise RankMismatchError(f"cp_compile: {problem}")
+    def finish(self, is_urgent: bool = True) -> None:
+        """Call after the work is queued. Generators need only agree if it drew from them.
 
-    def any_flag(self) -> bool:
-        """Valid after `finish`."""
-        return any(word % 2 for _, word, _ in self._headers.tolist())
-
-    def finish(self) -> None:
-        """Call after the work. Generators need only agree if it drew from them."""
-        self.group.settle()
-        states = [word // 2 for _, word, _ in self._headers.tolist()]
-        if len(set(states)) > 1 and random_state(self.device) != self._random:
-            other = next(rank for rank, state in enumerate(states) if state != states[0])
+        Unless it `is_urgent`, values that are still on their way are left to a later `verify`.
+        """
+        if is_urgent or self._is_urgent:
+            verify(self.group)
+        other = _first_unlike(self._states)
+        if other and self._device and random_state(self._device) != self._random:
             raise RankMismatchError(
                 f"cp_compile: the model draws random numbers, but the generators of rank 0 and rank {other} differ. "
                 "Call torch.manual_seed with one seed on every rank of the group; shards still get different numbers."
             )
 
 
-def _first_difference(everyone: list[dict[tuple[str, str], Any]]) -> str | None:
-    shared = [key for key in everyone[0] if all(key in facts for facts in everyone)]
+def verify(group: Group) -> None:
+    """Compare the values that earlier checks left on the devices. If there are any, it waits for their checksums."""
+    state = group.state
+    facts, state.unverified = state.unverified, {}
+    if facts:
+        _wait_for(group, facts)
+        Agreement(group, {("step", ""): "the end of a pass", **facts})
+
+
+def _summed(tensors: Facts, checksums: list[Checksum]) -> Facts:
+    return {key: _Summed(x, checksum) for (key, x), checksum in zip(tensors.items(), checksums)}
+
+
+def _wait_for(group: Group, facts: Facts) -> None:
+    """The latest first, since the others are then there too."""
+    for fact in reversed(list(facts.values())):
+        if isinstance(fact, _Summed) and (download := fact.checksum.awaited):
+            group.wait_for(download)
+
+
+def _compare_details(group: Group, facts: Facts) -> None:
+    """Raises on every rank, or on none. Tensors are summed afresh, unless they have been written to."""
+    group.state.unverified = {}
+    tensors = {key: x for key, x in facts.items() if isinstance(x, Tensor)}
+    tensors |= {key: x.tensor for key, x in facts.items() if isinstance(x, _Summed) and x.checksum.holds_for(x.tensor)}
+    facts = {**facts, **_summed(tensors, Checksum.start(list(tensors.values())))}
+    _wait_for(group, facts)
+    mine = {key: (_outline(x), x.checksum.value if isinstance(x, _Summed) else 0) for key, x in facts.items()}
+    everyone = collectives.all_gather_object(group, mine)
+    shared = [key for key in everyone[0] if all(key in each for each in everyone)]
     for key in sorted(shared, key=lambda key: list(_FIXES).index(key[0])):
-        (kind, name), (outline, values) = key, everyone[0][key]
-        for rank, (other_outline, other_values) in enumerate(facts[key] for facts in everyone):
-            subject = f"the {kind} {name}".strip()
-            if outline != other_outline:
-                return f"{subject} is {outline} on rank 0 but {other_outline} on rank {rank}. {_FIXES[kind]}"
-            if values != other_values:
-                return f"{subject} has different values on rank 0 and rank {rank}. {_FIXES[kind]}"
-    return None
+        (kind, name, *_), (outlines, values) = key, zip(*(each[key] for each in everyone))
+        subject = f"cp_compile: the {kind} {name}".strip()
+        if rank := _first_unlike(outlines):
+            if kind == "data":
+                raise RankMismatchError(f"{subject} differs between rank 0 and rank {rank}. {_FIXES[kind]}")
+            raise RankMismatchError(
+                f"{subject} is {outlines[0]} on rank 0 but {outlines[rank]} on rank {rank}. {_FIXES[kind]}"
+            )
+        rank = _first_unlike(values)
+        if rank and kind != "parameter" and facts[key].tensor.is_floating_point():
+            rank = _first_beyond_rounding(group, facts[key])
+        if rank:
+            raise RankMismatchError(f"{subject} has different values on rank 0 and rank {rank}. {_FIXES[kind]}")
+
+
+def _first_unlike(values: Sequence[Any]) -> int:
+    """The first rank whose value is not that of rank 0. With none it is 0."""
+    return next((rank for rank, value in enumerate(values) if value != values[0]), 0)
+
+
+def _first_beyond_rounding(group: Group, fact: _Summed) -> int:
+    """The first rank with an entry that differs from rank 0's by more than rounding explains. With none it is 0."""
+    with real_tensors(), torch.no_grad():
+        x = fact.tensor.detach()
+        first, mine = (each.double() for each in (collectives.broadcast(group, x), x))
+        tolerance = _ROUNDINGS.get(x.element_size(), 0) * torch.finfo(x.dtype).eps
+        # An entry near zero is a sum of terms of the typical size.
+        typical = first.nan_to_num(0.0, 0.0, 0.0).abs().median()
+        is_close = (mine == first) | (mine.isnan() & first.isnan())
+        is_close |= ((mine - first).abs() <= tolerance * (first.abs() + typical)) & first.isfinite()
+        agrees = group.read(is_close.all()).item() and fact.checksum.holds_for(fact.tensor)
+    verdicts = collectives.all_gather_object(group, agrees)
+    return 0 if all(verdicts) else max(verdicts.index(False), 1)

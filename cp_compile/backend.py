@@ -51,7 +51,7 @@ def backend(
     ours, theirs = _split_options(mode, options or {})
     settings = settings_for(module, ours)
     device = device_of(module.graph)
-    group, ranks_per_node = find_group(settings.mesh, device)
+    group, ranks_per_node = find_group(settings.mesh)
     roll_call.attend()
 
     def circumstances() -> tuple[Any, ...]:
@@ -66,6 +66,8 @@ def backend(
         )
 
     job = Job(module, list(inputs), settings, group, ranks_per_node)
+    theirs = compiler.alike_on_all_ranks(theirs) if device.type != "cpu" and group.size > 1 else theirs
+    replays = settings.compiler == "inductor" and compiler.is_set("triton.cudagraphs", theirs) and group.can_be_captured
     if job.is_parallel and averaging.is_offered(group):
         job.defer_sums()
     formulas = job.return_formulas()
@@ -78,7 +80,7 @@ def backend(
     module.recompile()
 
     def partition(joint: Graph) -> None:
-        _run(job.pipeline(), joint, job)
+        _run(job.pipeline(replays), joint, job)
 
     if settings.compiler == "eager":
         compiled = compiler.without_inductor(module, job.inputs, partition)
@@ -87,7 +89,7 @@ def backend(
             module,
             job.inputs,
             partition,
-            repr((group, settings.strict, settings.chunk_logits, job.averaged, EQUATIONS)),
+            repr((group, settings.strict, settings.chunk_logits, job.averaged, replays, EQUATIONS)),
             theirs,
         )
     if group.size > 1:

@@ -3,21 +3,26 @@
 from __future__ import annotations
 
 import functools
+import io
 import math
+import pickle
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from cp_compile import group_state
+from cp_compile.group_state import GroupState, state_of
 from cp_compile.layout import Layout, Shard
-from cp_compile.torch_internals import resolve_process_group
-from cp_compile.watch import Watch, watch_of
+from cp_compile.torch_internals import real_tensors, resolve_process_group
+from cp_compile.transfer import Download
+from cp_compile.watch import Watch, polling
 
 _COMBINE: dict[str, Callable[..., Tensor]] = {"max": torch.amax, "min": torch.amin, "prod": torch.prod}
-#: Checks that must pass before a group's next collective, by group name. See `Group.settle`.
-_preconditions: dict[str, Callable[[], None]] = {}
 
 
 @dataclass(frozen=True)
@@ -36,32 +41,46 @@ class Group:
     def named(name: str) -> Group:
         return Group.of(resolve_process_group(name)) if name else Group()
 
-    def require(self, check: Callable[[], None]) -> None:
-        """Put off `check` for as long as is safe, so that the device has work queued while it waits."""
-        _preconditions[self.name] = check
-
-    def settle(self) -> None:
-        if check := _preconditions.pop(self.name, None):
-            check()
-
-    @property
-    def process_group(self) -> dist.ProcessGroup:
-        self.settle()
-        return resolve_process_group(self.name)
-
     @functools.cached_property
     def ranks(self) -> frozenset[int]:
         """Its members' numbers in the world."""
         return frozenset(dist.get_process_group_ranks(resolve_process_group(self.name)))
 
     @property
+    def state(self) -> GroupState:
+        return state_of(resolve_process_group(self.name))
+
+    @property
     def watch(self) -> Watch:
-        return watch_of(resolve_process_group(self.name))
+        return self.state.watch
+
+    @property
+    def can_be_captured(self) -> bool:
+        """Whether its collectives of CUDA tensors need nothing of the host."""
+        return self.size == 1 or group_state.backends_of(resolve_process_group(self.name)).get("cuda") != "gloo"
 
     def start(self, collective: Callable[..., object], x: Tensor, *args: object) -> Callable[[], None]:
-        """Start a collective of ``torch.distributed``. The function returned waits for it."""
-        group = self.process_group
-        return self.watch.start(lambda: collective(x, *args, group, async_op=True), x.is_cpu)
+        """Start a collective of ``torch.distributed`` on `x`. The function returned waits for it."""
+        group = resolve_process_group(self.name)
+        state, is_on_host = state_of(group), group_state.is_on_host(x)
+        group = (is_on_host and state.hosts) or group
+        blocks_host = is_on_host or state.backends.get(x.device.type) == "gloo"
+        return state.watch.start(lambda: collective(x, *args, group, async_op=True), blocks_host)
+
+    def wait_for(self, download: Download) -> None:
+        """The one place where the host waits for its device, which may itself be waiting for another rank."""
+        if not download.poll():
+            poll = polling(download.poll, longest_nap=1e-4)
+            self.watch.wait(poll) if self.size > 1 else poll(math.inf)
+
+    def read(self, x: Tensor) -> Tensor:
+        """`x` on the host."""
+        self.wait_for(download := Download(x))
+        return download.tensor
+
+
+def _all_to_all(outgoing: Tensor, incoming: Tensor, *args: Any, **kwargs: Any) -> Any:
+    return dist.all_to_all_single(incoming, outgoing, *args, **kwargs)
 
 
 def exchange_bytes(group: Group, outgoing: Tensor, sent: list[int], expected: list[int]) -> Callable[[], Tensor]:
@@ -70,7 +89,7 @@ def exchange_bytes(group: Group, outgoing: Tensor, sent: list[int], expected: li
     Returns a function that waits, and gives what arrived, in rank order.
     """
     incoming = outgoing.new_empty(sum(expected))
-    finish = group.start(dist.all_to_all_single, incoming, outgoing, expected, sent)
+    finish = group.start(_all_to_all, outgoing, incoming, expected, sent)
 
     def wait() -> Tensor:
         finish()
@@ -103,6 +122,43 @@ def all_gather(group: Group, x: Tensor) -> Callable[[], list[Tensor]]:
     shapes = [x.shape] * group.size
     wait = exchange(group, [x] * group.size, shapes)
     return lambda: unpack(wait(), shapes)
+
+
+def _share_bytes(group: Group, data: bytes, sizes: list[int]) -> bytes:
+    """Every rank's `data`, end to end. It goes from host to host."""
+    with real_tensors():  # a selective checkpoint would count these ops, which differ from call to call
+        outgoing = torch.frombuffer(bytearray(data * group.size), dtype=torch.uint8)
+        return exchange_bytes(group, outgoing, [len(data)] * group.size, sizes)().numpy().tobytes()
+
+
+def all_gather_numbers(group: Group, numbers: Sequence[int]) -> list[list[int]]:
+    """For each of `numbers`, its value on each rank."""
+    mine = np.array(numbers, np.int64).tobytes()
+    everyone = np.frombuffer(_share_bytes(group, mine, [len(mine)] * group.size), np.int64)
+    return everyone.reshape(group.size, -1).T.tolist()
+
+
+def all_gather_object(group: Group, x: Any) -> list[Any]:
+    mine = pickle.dumps(x)
+    (sizes,) = all_gather_numbers(group, [len(mine)])
+    stream = io.BytesIO(_share_bytes(group, mine, sizes))
+    return [pickle.load(stream) for _ in sizes]
+
+
+def broadcast(group: Group, x: Tensor) -> Tensor:
+    """Rank 0's `x`."""
+    mine = x.flatten()[: x.numel() * (group.rank == 0)]
+    return exchange(group, [mine] * group.size, [x.shape] + [(0,)] * (group.size - 1))().view(x.shape)
+
+
+def connect(group: Group, device: torch.device) -> None:
+    """Call it when all ranks are known to be here. NCCL's first collectives block the host until the others come."""
+    if device.type not in group.state.connected:
+        group.state.connected.add(device.type)
+        with real_tensors():
+            x = torch.zeros(1, device=device)
+            all_gather(group, x)()
+            start_sum(group, x)()
 
 
 def gather(group: Group, local: Tensor, shard: Shard) -> Tensor:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import hashlib
+import operator
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
@@ -39,6 +40,20 @@ class _InductorPass(internals.CustomGraphPass):
     def uuid(self) -> Any:
         keys = [run.uuid() if isinstance(run, internals.CustomGraphPass) else None for run in self._theirs]
         return None if None in keys else (source_hash(), self._key, *keys)
+
+
+def is_set(option: str, options: dict[str, Any]) -> bool:
+    """Whether a flag of Inductor is on, in `options` or else in its config."""
+    return bool(options.get(option, operator.attrgetter(option)(internals.inductor_config)))
+
+
+def alike_on_all_ranks(options: dict[str, Any]) -> dict[str, Any]:
+    """Keep each rank from timing its own way to sum, unless the user asks for that.
+
+    A weight that only replicated values reach would get gradients that differ in their last bits, and drift apart.
+    """
+    is_tuned = any(is_set(name, options) for name in ("max_autotune", "max_autotune_gemm", "coordinate_descent_tuning"))
+    return options if is_tuned else {"deterministic": True} | options
 
 
 def with_inductor(

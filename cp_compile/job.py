@@ -136,7 +136,7 @@ class Job:
             return {}
         return crossing_masks.return_formulas(self.module.graph)
 
-    def pipeline(self) -> Pipeline:
+    def pipeline(self, replays: bool = False) -> Pipeline:
         """Cheap values that need no gradient, such as rotary tables, leave the graph whole."""
         return Pipeline(
             self.group,
@@ -146,6 +146,7 @@ class Job:
             self.averaged,
             self.settings.chunk_logits,
             self.settings.compiler == "inductor",
+            replays,
         )
 
     def fingerprint(self) -> int:

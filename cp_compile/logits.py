@@ -12,6 +12,7 @@ from torch import Tensor
 
 from cp_compile import collectives, sharded
 from cp_compile import torch_internals as internals
+from cp_compile.agreement import verify
 from cp_compile.sharded import Contents, ShardedTensor
 
 
@@ -71,10 +72,11 @@ class _Logits(torch.autograd.Function):
         if grad is None:
             return (None,) * (2 + len(ctx.tensors))
         local, group = ctx.place.local_gradient(grad), ctx.place.group
-        sharded.check_gradients(group, local.device, ctx.place.identity, [])
+        sharded.check_gradients(group, ctx.place.identity, [])
         with torch.enable_grad():
             leaves = [x.detach().requires_grad_() for x in ctx.tensors]
             hidden, *partial = torch.autograd.grad(ctx.head.run(*leaves), leaves, local)
+        verify(group)
         return None, None, hidden, *collectives.all_reduce(group, partial, "sum")
 
 

@@ -16,13 +16,20 @@ from cp_compile import torch_internals as internals
 from cp_compile.collectives import Group
 
 
-def find_group(mesh: Any, device: torch.device) -> tuple[Group, int]:
+def _backends() -> str:
+    """For the CPU and for the accelerator, whichever the first graph runs on."""
+    devices = filter(None, (torch.device("cpu"), torch.accelerator.current_accelerator(check_available=True)))
+    known = dist.Backend.default_device_backend_map
+    return ",".join(f"{x.type}:{known[x.type]}" for x in devices if dist.is_backend_available(known.get(x.type, "")))
+
+
+def find_group(mesh: Any) -> tuple[Group, int]:
     """The group, and how many of its ranks share a node. With no mesh it is the world, started if need be."""
     if isinstance(mesh, DeviceMesh):  # nodes by ranks per node
         return Group.of(internals.flatten_mesh(mesh).get_group()), mesh.size(-1)
     if mesh is None and not dist.is_initialized() and int(os.environ.get("WORLD_SIZE", "1")) > 1:
         with internals.real_tensors():
-            dist.init_process_group(dist.get_default_backend_for_device(device))
+            dist.init_process_group(_backends())
     mesh = mesh or dist.group.WORLD
     if mesh is None or mesh.size() == 1:
         return Group(), 1

@@ -12,7 +12,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from cp_compile import averaging, lazy, lazy_mask, logits, sharded
 from cp_compile import torch_internals as internals
-from cp_compile.agreement import Agreement
+from cp_compile.agreement import Agreement, fingerprint, verify
 from cp_compile.collectives import Group
 from cp_compile.options import Settings
 from cp_compile.passes.boundaries import Edge
@@ -70,33 +70,42 @@ class CompiledGraph:
         watch.timeout = self.settings.timeout
         numbers = self.averaged if torch.is_grad_enabled() else ()
         parameters = [plain[number] for number in numbers]
-        agreement = self._agree(args, flag=any(map(internals.has_hooks, parameters)))
+        agreement = self._agree(args, has_hooks=any(map(internals.has_hooks, parameters)))
         if parameters:
-            for number, x in zip(numbers, averaging.averaged(parameters, self.group, agreement.any_flag)):
+            for number, x in zip(numbers, averaging.averaged(parameters, self.group, agreement.has_hooks)):
                 plain[number] = x
         with watch.forward_pass():
             outputs = list(self.compiled(*plain))
-        agreement.finish()
+        # Shards go on to another graph or to a gather, either of which verifies before anything whole is seen.
+        agreement.finish(is_urgent=len(outputs) > 2 * len(self.edges))
+        for number, x in enumerate(outputs):
+            if type(x) is Tensor and number not in self.edges:
+                self.group.state.ledger.vouch(x, fingerprint((agreement.number, number)))
         self._watch_backward(outputs, agreement.number)
         return outputs, agreement.number
 
-    def _agree(self, args: Sequence[Any], flag: bool) -> Agreement:
-        """Inputs are compared at every call. Parameters are at their calls 1, 2, 4, 8 and so on, and
+    def _agree(self, args: Sequence[Any], has_hooks: bool) -> Agreement:
+        """Inputs are compared at every step. Parameters are at their calls 1, 2, 4, 8 and so on, and
         whenever the ranks have written to them a different number of times."""
         facts: dict[tuple[str, str], Any] = {("step", ""): "a compiled call", ("program", "hash"): self.program}
         unchanged: dict[tuple[str, str], Any] = {}
-        writes = 0
+        writes, state = 0, []
         for x, formal in zip(args, self.signature):
             if formal.is_state and isinstance(x, Tensor):
                 calls, version = self._history.get(x, (0, internals.version(x)))
                 self._history[x] = calls + 1, internals.version(x)
                 writes += internals.version(x) - version
-                (unchanged if calls & (calls + 1) else facts)["parameter", formal.name] = _comparable(x)
+                state.append(id(x))
+                is_due = (calls + 1).bit_count() == 1
+                (facts if is_due else unchanged)["parameter", formal.name] = _comparable(x)
             elif formal.stays_formula:
                 facts |= {("input", f"{formal.name}, part {i},"): part for i, part in enumerate(_extras(x, formal))}
             else:
                 facts["input", formal.name] = _comparable(x)
-        return Agreement(self.group, self.device, facts, unchanged, writes, flag)
+        takes_shards = any(formal.stays_sharded for formal in self.signature)
+        begins_step = self.group.state.ledger.begin_call((self.program, *state[:1]), takes_shards)
+        is_urgent = begins_step or len(unchanged) < len(state)  # FSDP2 frees parameters after the call
+        return Agreement(self.group, facts, self.device, unchanged, writes, has_hooks, is_urgent)
 
     def _watch_backward(self, outputs: Sequence[Any], call: int) -> None:
         """Have the graph's backward compare the gradients of the outputs that are whole, and say when it is done."""
@@ -106,12 +115,12 @@ class CompiledGraph:
 
         def check(grads: Sequence[Tensor | None]) -> None:
             whole = [_comparable(x) for number, x in enumerate(grads) if x is not None and number not in shards]
-            sharded.check_gradients(group, self.device, str(call), whole)
+            sharded.check_gradients(group, str(call), whole)
             group.watch.backward_task = internals.backward_task()
 
         def done(*_: Any) -> None:
-            group.settle()
             group.watch.backward_task = None
+            verify(group)
 
         if node:
             node.register_prehook(check)

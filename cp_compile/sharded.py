@@ -11,7 +11,7 @@ from torch import Tensor
 
 from cp_compile import collectives, ops, options
 from cp_compile import torch_internals as internals
-from cp_compile.agreement import Agreement
+from cp_compile.agreement import Agreement, verify
 from cp_compile.collectives import Group
 from cp_compile.layout import Shard, dim_order
 from cp_compile.lazy import LazyTensor
@@ -26,14 +26,13 @@ _GATHERED_ALONE = (
     "used a sharded output as a whole tensor, and not all ranks did the same. Call cp_compile.full(output) on every "
     "rank first, or set outputs='full'. If the other ranks are only slow, raise gather_timeout."
 )
-#: By group, the autograd task in which the ranks last compared notes.
-_last_checked: dict[str, int] = {}
 
 
 def _gather(local: Tensor, shard: list[int], group: str, identity: str, timeout: float) -> Tensor:
     if not group:
         return local.clone(memory_format=torch.contiguous_format)
     Group.named(group).watch.meet(identity, timeout, _GATHERED_ALONE)
+    verify(Group.named(group))
     return collectives.gather(Group.named(group), local, Shard.decode(shard))
 
 
@@ -158,7 +157,7 @@ class Place(NamedTuple):
 
     def local_gradient(self, grad: Tensor) -> Tensor:
         if not isinstance(grad, ShardedTensor):
-            check_gradients(self.group, grad.device, self.identity, [grad])
+            check_gradients(self.group, self.identity, [grad])
         elif grad.__tensor_flatten__()[1] == (self.edge, self.group, False):
             return grad._stored
         return self.shard.take(grad._whole() if isinstance(grad, ShardedTensor) else grad, self.group.rank)
@@ -190,15 +189,16 @@ class _Stored(torch.autograd.Function):
         return _wrap(grad, ctx.like, ctx.shape, "'")
 
 
-def check_gradients(group: Group, device: torch.device, call: str, grads: list[Tensor]) -> None:
+def check_gradients(group: Group, call: str, grads: list[Tensor]) -> None:
     """Each rank uses its own part of an upstream gradient, so all must hold the same one.
 
-    With none to compare, it is enough to know that every rank has begun this backward pass.
+    With none to compare, it is enough to know that every rank has begun this backward pass. The caller must `verify`
+    before it writes a gradient.
     """
-    if grads or _last_checked.get(group.name) != internals.backward_task():
-        _last_checked[group.name] = internals.backward_task()
+    if grads or group.state.checked_task != internals.backward_task():
+        group.state.checked_task = internals.backward_task()
         facts = {("gradient", f"of output {i}"): x for i, x in enumerate(grads)}
-        Agreement(group, device, {("step", ""): f"the backward pass of call {call}", **facts})
+        Agreement(group, {("step", ""): f"the backward pass of call {call}", **facts})
 
 
 def from_local(local: Tensor, edge: Edge, length: int, group: Group, identity: str, timeout: float) -> ShardedTensor:
@@ -226,10 +226,11 @@ def shard(x: Tensor, dim: int, mesh: Any = None) -> ShardedTensor:
         found = f"one of shape {tuple(x.shape)}" if isinstance(x, Tensor) else type(x).__name__
         raise ValueError(f"cp_compile.shard needs a tensor that has a dimension {dim}, but got {found}.")
     x, settings = full(x), options.resolve(options.parse({"mesh": mesh}))
-    group, identity = find_group(settings.mesh, x.device)[0], ""
+    group, identity = find_group(settings.mesh)[0], ""
     if group.size > 1:
         group.watch.timeout = settings.timeout
-        agreement = Agreement(group, x.device, {("step", ""): f"shard(x, {dim % x.ndim})", ("input", "of shard"): x})
+        group.state.ledger.begin_call("shard", takes_shards=False)
+        agreement = Agreement(group, {("step", ""): f"shard(x, {dim % x.ndim})", ("input", "of shard"): x}, x.device)
         agreement.finish()
         identity = str(agreement.number)
     return _Shard.apply(x, Contents(x, Edge(dim % x.ndim), group, identity, settings.gather_timeout))

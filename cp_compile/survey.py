@@ -15,6 +15,7 @@ from torch.fx import Graph, GraphModule, Node
 from cp_compile import collectives, compiler, ops
 from cp_compile import options as settings_module
 from cp_compile import torch_internals as internals
+from cp_compile.attention import digest
 from cp_compile.attention import ops as attention_ops
 from cp_compile.attention.plan import Plan
 from cp_compile.attention.spec import Spec
@@ -137,7 +138,8 @@ class _Survey:
             call = call._replace(device=torch.device("cpu"))
             needed = attention_ops.mask_operands(spec)
             operands = [evaluate(x) if i in needed else None for i, x in enumerate(named["operands"])]
-            key = call, attention_ops.digest_of([x for x in operands if x is not None])
+            operands = [x if x is None else x.cpu() for x in operands]
+            key = call, digest.names_of([x for x in operands if x is not None])
             if key not in self._plans:
                 self._plans[key] = Plan(call, operands)
             plan = self._plans[key]

@@ -153,6 +153,15 @@ def timeout_of(group: Any) -> float:
     return min((x._timeout for x in given if x), default=torch.distributed.default_pg_timeout).total_seconds()
 
 
+def gloo_group(store: Any, rank: int, size: int, seconds: float) -> Any:
+    """A process group that only its members need make, and that takes no name from the program's own."""
+    dist = torch.distributed
+    group, kind = dist.ProcessGroup(store, rank, size), dist.ProcessGroup.BackendType.GLOO
+    group._set_default_backend(kind)
+    group._register_backend(torch.device("cpu"), kind, dist.ProcessGroupGloo(store, rank, size, timedelta(0, seconds)))
+    return group
+
+
 def abort(group: Any) -> None:
     """Fail a process group's pending collectives. Gloo ignores ``abort``, but hangs up when a receive times out."""
     group.abort()

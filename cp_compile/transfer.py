@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import functools
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -26,14 +27,30 @@ def upload(x: Tensor, device: torch.device) -> Tensor:
         return other_thread.submit(copy).result()
 
 
+def event_behind(x: Tensor) -> torch.Event | None:
+    """It happens once the device of `x` has done the work that is queued so far."""
+    return None if x.is_cpu else torch.accelerator.current_stream(x.device).record_event()
+
+
 class Download:
-    """Tensors of one device on their way to the host, behind the work that is queued so far."""
+    """A tensor on its way to the host."""
 
-    def __init__(self, tensors: Sequence[Tensor]) -> None:
-        #: Valid once `has_arrived`.
-        self.tensors = [x.to("cpu", non_blocking=True) for x in tensors]
-        device = tensors[0].device
-        self._event = None if device.type == "cpu" else torch.accelerator.current_stream(device).record_event()
+    def __init__(self, x: Tensor) -> None:
+        #: Valid once it `is_done`.
+        self.tensor = x.to("cpu", non_blocking=True)
+        self._event = event_behind(x)
 
-    def has_arrived(self) -> bool:
-        return self._event is None or self._event.query()
+    @property
+    def is_done(self) -> bool:
+        """As far as the host has seen."""
+        return self._event is None
+
+    def poll(self) -> bool:
+        if self._event is not None and self._event.query():
+            self._event = None
+        return self.is_done
+
+    @functools.cached_property
+    def numbers(self) -> Any:
+        assert self.is_done
+        return self.tensor.tolist()

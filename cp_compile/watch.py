@@ -24,13 +24,6 @@ Answers = Mapping[int, Answer | None]
 _SAME_CALLS = "Every rank of a group must make the same compiled calls, backward passes and gathers."
 #: Roll calls after which a rank in another collective is stuck, and not just about to return.
 _SIGHTINGS = 4
-_watches: weakref.WeakKeyDictionary[dist.ProcessGroup, Watch] = weakref.WeakKeyDictionary()
-
-
-def watch_of(group: dist.ProcessGroup) -> Watch:
-    if group not in _watches:
-        _watches[group] = Watch(group)
-    return _watches[group]
 
 
 class Watch:
@@ -38,6 +31,7 @@ class Watch:
 
     def __init__(self, group: dist.ProcessGroup) -> None:
         self._group, self._name = weakref.ref(group), group.group_name
+        self._companions: list[dist.ProcessGroup] = []
         self._me, self._ranks = dist.get_rank(), dist.get_process_group_ranks(group)
         self._progress = Progress()
         roll_call.progress_in.setdefault(dist.group.WORLD or group, {})[self._name] = self._progress
@@ -52,7 +46,7 @@ class Watch:
         self.backward_task: int | None = None
         roll_call.attend()
 
-    def start(self, collective: Callable[[], Any], on_host: bool) -> Callable[[], None]:
+    def start(self, collective: Callable[[], Any], blocks_host: bool) -> Callable[[], None]:
         """Start a collective. The function returned waits for it, or on a GPU has the stream wait."""
         self._resume()
         self._progress.started += 1
@@ -67,7 +61,7 @@ class Watch:
                 work.wait()
             return True
 
-        return (lambda: self.wait(poll, number)) if on_host else work.wait
+        return (lambda: self.wait(poll, number)) if blocks_host else work.wait
 
     def wait(self, poll: Poll, number: int | None = None) -> None:
         """For something that needs every rank to have started collective `number`, by default the latest."""
@@ -93,6 +87,18 @@ class Watch:
         """
         self._resume()
         self._meet(purpose, timeout or self._timeout(), advice)
+
+    def meet_to_connect(self) -> None:
+        """Wait until every rank has come to its first call, since connecting cannot be watched."""
+        self._resume()
+        store, key = roll_call.current().store, f"{self._name}/{self._ranks[0]}/connecting"
+        self._progress.started += 1
+        if store.add(key, 1) == len(self._ranks):
+            store.set(f"{key}/all", "")
+        self.wait(polling(lambda: store.check([f"{key}/all"])))
+
+    def close_too(self, group: dist.ProcessGroup) -> None:
+        self._companions.append(group)
 
     def _meet(self, purpose: str, timeout: float, advice: str) -> None:
         store, (count, previous) = roll_call.current().store, self._meetings
@@ -214,14 +220,15 @@ class Watch:
         self._progress.verdict = verdict
         with contextlib.suppress(RuntimeError):
             roll_call.current().publish()
-        internals.abort(self._group())
+        for group in (*self._companions, self._group()):
+            internals.abort(group)
 
     def _give_up(self, verdict: str) -> NoReturn:
         self._close(verdict)
         raise RankFailureError(f"cp_compile: {verdict}")
 
 
-def polling(has_happened: Callable[[], bool]) -> Poll:
+def polling(has_happened: Callable[[], bool], longest_nap: float = 0.002) -> Poll:
     """For what cannot be waited for with a timeout. The naps add a tenth to the wait at most."""
 
     def poll(seconds: float) -> bool:
@@ -229,7 +236,7 @@ def polling(has_happened: Callable[[], bool]) -> Poll:
         while not has_happened():
             if (waited := time.monotonic() - begin) > seconds:
                 return False
-            time.sleep(min(waited / 10, 0.002))
+            time.sleep(min(waited / 10, longest_nap))
         return True
 
     return poll

@@ -12,9 +12,6 @@ from cp_compile.attention import ops as attention_ops
 from cp_compile.passes.linearity import ADDITIVE, is_affine
 from cp_compile.passes.nodes import Builder, aten, downstream, packet, tangents, value
 
-#: Sums in flight at once. Each holds a float32 copy of its bucket.
-IN_FLIGHT = 2
-
 
 def _backward_sums(graph: Graph, backward: Collection[Node]) -> list[Node]:
     sums = graph.find_nodes(op="call_function", target=ops.all_reduce)
@@ -55,18 +52,22 @@ def sink_readers(graph: Graph) -> None:
 
 
 def overlap_sums(graph: Graph) -> None:
-    """Split each backward sum in two, and wait at its first reader or when too many are in flight."""
-    sums = _backward_sums(graph, downstream(graph, tangents(graph)))
-    build, place = Builder(graph), {node: number for number, node in enumerate(graph.nodes)}
-    layers = [place[x] for x in graph.find_nodes(op="call_function", target=attention_ops.attention_backward)]
-    for number, node in enumerate(sums):
+    """Split each backward sum in two, so that it travels behind the matrix products between two attention calls.
+
+    A GPU runs one collective at a time, so a sum in flight would hold up attention's own exchanges.
+    """
+    place = {node: number for number, node in enumerate(graph.nodes)}
+    layers = [node for node in graph.nodes if node.target is attention_ops.attention_backward]
+    openings = {layer: layer.next for layer in layers}
+    for node in _backward_sums(graph, downstream(graph, tangents(graph))):
+        ahead = [layer for layer in layers if place[layer] > place[node]]
         readers = [reader for result in node.users for reader in result.users]
-        deadline = min([*readers, *sums[number + IN_FLIGHT :][:1]], key=place.__getitem__)
-        if not any(place[node] < layer < place[deadline] for layer in layers):
+        deadline = min([*readers, *ahead[1:2]], key=place.__getitem__)
+        if not ahead or place[deadline] <= place[ahead[0]]:
             continue
         tensors, _, group, _ = node.args
-        with build.before(node):
-            flat = build.item(build(ops.start_sum, tensors, group, None), 0)
+        with Builder(graph).before(openings[ahead[0]], node) as early:
+            flat = early.item(early(ops.start_sum, tensors, group, None), 0)
         fakes = value(node)[:-1]
         with Builder(graph).before(deadline, node) as late:
             totals = late(ops.finish_sum, flat, [x.numel() for x in fakes], fakes[0].dtype, group, None)

@@ -9,34 +9,21 @@ from torch.utils.checkpoint import CheckpointPolicy
 
 from cp_compile import ops
 from cp_compile.attention import ops as attention_ops
-from cp_compile.attention.spec import Spec
+from cp_compile.attention.digest import digest
 from cp_compile.passes.nodes import Builder, arguments, downstream, is_tensor, tangents, upstream, value
 from cp_compile.passes.propagate import size_in_bytes
 
 BUCKET_BYTES = 32 << 20
-#: A bucket with this much leaves ahead of a layer's attention, which can hide it.
+#: A bucket with this much closes at a layer's attention, after which it travels behind the next layer's products.
 WORTH_HIDING = 1 << 20
-_ATTENTION = (attention_ops.attention, attention_ops.attention_backward)
-COMMUNICATING = (*_ATTENTION, *ops.COLLECTIVES)
+ATTENTION = (attention_ops.attention, attention_ops.attention_backward)
+COMMUNICATING = (*ATTENTION, digest, *ops.COLLECTIVES)
 
 
 def save(node: Node) -> None:
     """Never compute `node` a second time in the backward pass, whatever the checkpoint policy."""
     for each in (node, *(user for user in node.users if user.target is operator.getitem)):
         each.meta["recompute"] = CheckpointPolicy.MUST_SAVE
-
-
-def share_digests(graph: Graph) -> None:
-    """Name each mask's data once, for all the attention calls that read it."""
-    build, digests = Builder(graph), {}
-    for node in [node for node in graph.nodes if node.target in _ATTENTION]:
-        named = arguments(node)
-        operands = tuple(named["operands"][i] for i in attention_ops.mask_operands(Spec.from_text(named["spec"])))
-        if operands and operands not in digests:
-            with build.before(node):
-                digests[operands] = build(attention_ops.digest, list(operands))
-            save(digests[operands])
-        node.update_arg(list(named).index("digest"), digests.get(operands))
 
 
 def bucket_reductions(graph: Graph) -> None:

@@ -13,12 +13,14 @@ from cp_compile.collectives import Group
 from cp_compile.passes.boundaries import Edge, keep_outputs_sharded
 from cp_compile.passes.canonical import canonicalize
 from cp_compile.passes.chunking import chunk_logits
+from cp_compile.passes.digests import share_digests
 from cp_compile.passes.gradients import defer_sums, overlap_sums, sink_readers
 from cp_compile.passes.masks import lift_masks
-from cp_compile.passes.ordering import bucket_reductions, chain_collectives, share_digests
+from cp_compile.passes.ordering import bucket_reductions, chain_collectives
 from cp_compile.passes.partition import partition
 from cp_compile.passes.propagate import SEEDS, Fallback, Sharding
 from cp_compile.passes.randomness import index_random_numbers
+from cp_compile.passes.replay import allow_replay
 
 log = logging.getLogger("cp_compile.passes")
 
@@ -45,6 +47,8 @@ class Pipeline:
     chunks_logits: bool = True
     #: Whether Inductor may compile the chunks.
     fuses: bool = False
+    #: Whether Inductor records CUDA graphs.
+    replays: bool = False
     sharding: Sharding | None = None
     edges: dict[int, Edge] = field(default_factory=dict)
     fallbacks: list[Fallback] = field(default_factory=list)
@@ -61,21 +65,24 @@ class Pipeline:
 
     def _steps(self) -> list[tuple[str, Callable[[Graph], None]]]:
         chunking = [("chunk_logits", lambda graph: chunk_logits(graph, self.fuses))] if self.chunks_logits else []
+        digests = "share_digests", lambda graph: share_digests(graph, self.group)
+        replay = [("allow_replay", allow_replay)] if self.replays else []
         if self.group.size == 1:
-            return [("lift_masks", lift_masks), *chunking, ("share_digests", share_digests)]
+            return [("lift_masks", lift_masks), *chunking, digests, *replay]
         return [
             ("lift_masks", lift_masks),
             ("canonicalize", canonicalize),
             ("index_random_numbers", index_random_numbers),
             ("propagate", self._propagate),
             ("partition", self._partition),
-            ("share_digests", share_digests),
+            digests,
             ("defer_sums", lambda graph: defer_sums(graph, self.averaged, self.group.size)),
             ("sink_readers", sink_readers),
             ("bucket_reductions", bucket_reductions),
             ("overlap_sums", overlap_sums),
             *chunking,  # each rank decides alone, so the messages must be settled by now
             ("chain_collectives", self._chain_collectives),
+            *replay,
         ]
 
     def _propagate(self, graph: Graph) -> None:

@@ -8,20 +8,26 @@ if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # read when triton is imported, here and in the ranks
 
 
-@pytest.fixture(scope="session")
-def pool():
+def running(size, kind):
     from ranks import Pool
 
-    pool = Pool(8)
+    pool = Pool(size, kind)
     yield pool
     pool.close()
 
 
 @pytest.fixture(scope="session")
-def world():
-    """Runs a function on a world of just four ranks, as device meshes need."""
-    from ranks import Pool
+def pool():
+    yield from running(8, "gloo")
 
-    pool = Pool(4)
-    yield functools.partial(pool.run, 4)
-    pool.close()
+
+@pytest.fixture(scope="session")
+def queued():
+    """Four ranks whose groups behave like NCCL's."""
+    yield from running(4, "like nccl")
+
+
+@pytest.fixture(scope="session")
+def world(queued):
+    """Runs a function on a world of just four ranks, as device meshes need."""
+    return functools.partial(queued.run, 4)

@@ -14,6 +14,7 @@ import time
 from pathlib import Path
 from unittest import mock
 
+import like_nccl
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
@@ -40,6 +41,8 @@ def step(program, number, length=24, sign=1, backward=True):
     out = program(x, sign)
     if backward:
         out.local.sum().backward()
+        if like_nccl.device.is_stuck:  # a GPU's host would run on, until it next reads from the device
+            return out
         torch.testing.assert_close(x.grad, torch.autograd.grad(attend(x, sign).sum(), x)[0])
         print(f"step {number} done", flush=True)
     return out
@@ -87,18 +90,22 @@ def leave():
     os._exit(int(hasattr(sys, "last_value")))
 
 
-def rank_main(fault, rank, folder, ready):
+def rank_main(fault, rank, folder, ready, kind):
     log = os.open(folder / f"{fault}.{rank}", os.O_WRONLY | os.O_CREAT)
     os.dup2(log, 1)
     os.dup2(log, 2)
     atexit.register(leave)
     signal.signal(signal.SIGINT, signal.default_int_handler)
+    if kind == "like nccl":
+        like_nccl.install()
     dist.init_process_group("gloo", f"file://{folder}/{fault}.store", world_size=4, rank=rank)
     cp_compile.config.gather_timeout = TIMEOUT
     cp_compile.config.timeout = None if fault in (*NOTICED, "interrupted", "all_raise") else TIMEOUT
     program = torch.compile(attend, backend="cp", options={"compiler": "eager"})
     step(program, 0)
     ready.wait(150)
+    if fault.startswith("raises_in_"):
+        like_nccl.device.patience = 1.0
     if fault == "all_raise":
         survive_an_error_in("backward", program)
         survive_an_error_in("forward", program)
@@ -128,7 +135,7 @@ def supervise(children, folder, ready):
         os.waitpid(children[key], 0)
 
 
-def main(folder):
+def main(folder, kind):
     # Loads the compiler. A backward pass would start threads that forbid forking.
     torch.compile(attend, backend="cp", options={"compiler": "eager"})(torch.ones(1, 1, 8, 4))
     torch.compiler.reset()
@@ -136,10 +143,10 @@ def main(folder):
     ready, children = multiprocessing.get_context("fork").Barrier(4 * len(FAULTS) + 1), {}
     for key in [(fault, rank) for fault in FAULTS for rank in range(4)]:
         if not (process := os.fork()):
-            return rank_main(*key, folder, ready)
+            return rank_main(*key, folder, ready, kind)
         children[key] = process
     supervise(children, folder, ready)
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]))
+    main(Path(sys.argv[1]), sys.argv[2])

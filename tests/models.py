@@ -6,7 +6,7 @@ from torch import nn
 
 
 def causal_lm(family="Llama", **changes):
-    import transformers  # a GPU machine may lack it, and the GPU tests do without
+    import transformers  # slow to import, and most tests do without
 
     config = getattr(transformers, f"{family}Config")(
         **{
@@ -27,6 +27,14 @@ def causal_lm(family="Llama", **changes):
 
 def tokens(length, batch=2, vocabulary=24):
     return torch.randint(vocabulary, (batch, length))
+
+
+def packed_batch(lengths, vocabulary=24):
+    """Documents of these lengths in one row, with positions that restart."""
+    import transformers
+
+    documents = [{"input_ids": tokens(length, 1, vocabulary)[0].tolist()} for length in lengths]
+    return dict(transformers.DataCollatorWithFlattening()(documents))
 
 
 class Block(nn.Module):

@@ -120,6 +120,15 @@ def assert_close(actual, expected, tolerance=1e-5):
         assert error <= tolerance, f"{name} is off by {error:.2g}"
 
 
+def assert_as_exact(actual, on_one_device, exact):
+    """At most twice as far from `exact` as one device is in the same precision, or as one rounding takes it."""
+    assert actual.keys() == exact.keys()
+    for name, x in exact.items():
+        allowed = 2 * max(relative_error(on_one_device[name], x), torch.finfo(torch.bfloat16).eps / 4)
+        error = relative_error(actual[name], x)
+        assert error <= allowed, f"{name} is off by {error:.2g}, and one device by {allowed / 2:.2g}"
+
+
 def check(program, *args, kwargs=None, reference=None, tolerance=1e-5, sharded=True, **options):
     """Asserts that the compiled program matches the eager one and, if `sharded`, that attention was sharded."""
     parameters = dict(program.named_parameters()) if isinstance(program, torch.nn.Module) else {}

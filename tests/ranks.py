@@ -9,6 +9,7 @@ import traceback
 from datetime import timedelta
 from multiprocessing.connection import wait
 
+import like_nccl
 import torch
 import torch.distributed as dist
 
@@ -24,18 +25,22 @@ def group(name="current"):
     return _groups[name]
 
 
-def _serve(rank, size, address, pipe):
+def _serve(rank, size, kind, address, pipe):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    if kind == "like nccl":
+        like_nccl.install()
+    if kind == "nccl":  # it refuses two ranks on one GPU, unless they seem to be on different hosts
+        os.environ.update(NCCL_HOSTID=f"rank{rank}", NCCL_SOCKET_IFNAME="lo", NCCL_NET="Socket")
     torch.set_num_threads(1)
     gc.freeze()  # tracing makes many objects, and the collector would keep revisiting them
     gc.set_threshold(100_000)
     torch._inductor.config.compile_threads = 1
     timeout = timedelta(seconds=300)
-    dist.init_process_group("gloo", f"file://{address}", timeout, size, rank)
+    dist.init_process_group("nccl" if kind == "nccl" else "gloo", f"file://{address}", timeout, size, rank)
     _groups.update({n: dist.new_group(list(range(n)), timeout) for n in range(1, size + 1)})
     # Every rank must make every group, or their names go out of step.
     _groups["alone"], _groups["neighbours"] = (dist.new_subgroups(n, timeout=timeout)[0] for n in (1, 2))
-    _groups["across"] = dist.new_subgroups_by_enumeration([[0, 2], [1, 3]], timeout)[0]
+    _groups["across"] = dist.new_subgroups_by_enumeration([[0, 2], [1, 3]], timeout)[0] if size >= 4 else None
     while task := pipe.recv():
         ranks, function, args, kwargs = task
         _groups["current"] = _groups[ranks]
@@ -51,16 +56,19 @@ def _serve(rank, size, address, pipe):
 
 
 class Pool:
-    def __init__(self, size):
-        self.size, self.workers = size, []
+    def __init__(self, size, kind="gloo"):
+        """`kind` is "gloo", "nccl" or "like nccl"."""
+        self.size, self.kind, self.workers = size, kind, []
 
     def _start(self):
         context = multiprocessing.get_context("forkserver")
-        context.set_forkserver_preload(_PRELOADED)
+        # Importing Inductor can start CUDA, which no forked process can then use.
+        context.set_forkserver_preload(["torch"] if torch.cuda.is_available() else _PRELOADED)
         self.folder = tempfile.TemporaryDirectory()
         for rank in range(self.size):
             ours, theirs = context.Pipe()
-            process = context.Process(target=_serve, args=(rank, self.size, f"{self.folder.name}/store", theirs))
+            arguments = rank, self.size, self.kind, f"{self.folder.name}/store", theirs
+            process = context.Process(target=_serve, args=arguments)
             process.start()
             self.workers.append((process, ours))
 

@@ -160,8 +160,8 @@ def _passes_that_ddp_ignores():
     torch.testing.assert_close(torch.autograd.grad(program(x), list(model.parameters())), expected)
 
 
-def test_second_passes_hooks_on_one_rank_and_autograd_grad(pool):
-    pool.run(2, _passes_that_ddp_ignores)
+def test_second_passes_hooks_on_one_rank_and_autograd_grad(queued):
+    queued.run(2, _passes_that_ddp_ignores)
 
 
 def test_gradients_that_no_wrapper_averages_are_still_right(world):
@@ -196,8 +196,8 @@ def _packed():
         assert all("q, kv]" not in repr(plan.masking.visible) for plan in record.attention)
 
 
-def test_a_mask_stays_a_formula_where_ddp_cuts_the_graph(pool):
-    pool.run(2, _packed)
+def test_a_mask_stays_a_formula_where_ddp_cuts_the_graph(queued):
+    queued.run(2, _packed)
 
 
 def _overlap():
@@ -220,8 +220,9 @@ def _overlap():
     return " ".join(events)
 
 
-def test_our_own_sums_are_in_flight_behind_the_backward_pass(pool):
-    assert "start attention start attention finish" in pool.run(2, _overlap)[0]
+def test_our_own_sums_travel_between_attention_calls_and_never_ahead_of_one(queued):
+    loss, last_layer, first_layer = "start finish", "attention start finish", "attention start start finish finish"
+    assert queued.run(2, _overlap)[0] == f"{loss} {last_layer} {first_layer}"
 
 
 def _meshes():
@@ -239,7 +240,7 @@ def _meshes():
         with recording() as record:
             torch.testing.assert_close(cp(model, mesh=part)(x), model(x))
         assert record.attention[0].call.group.size == part.size()
-        assert find_group(part, x.device)[0] == record.attention[0].call.group  # a recompile starts no new group
+        assert find_group(part)[0] == record.attention[0].call.group  # a recompile starts no new group
     return [list(cp_compile.sampler(range(4), part, shuffle=False)) for part in (mesh["a"], mesh["c"], mesh, None)]
 
 

@@ -1,4 +1,4 @@
-"""Packing and merging, as ops and as Triton kernels: on a GPU if there is one, else in the interpreter."""
+"""Packing, merging and checksums, as ops and as Triton kernels: on a GPU if there is one, else in the interpreter."""
 
 import math
 import random
@@ -8,6 +8,7 @@ import pytest
 import torch
 from kernel_cases import DEVICE
 
+from cp_compile import checksum
 from cp_compile.kernels import copies, total
 from cp_compile.kernels.total import Total
 from cp_compile.kernels.wire import Field, Packing, Parcel, Piece, Record
@@ -124,3 +125,18 @@ def test_a_nan_survives_a_merge():
 def test_a_single_piece_is_not_copied():
     dq = seeded(0, torch.float32, 8).transpose(1, 2).contiguous().transpose(1, 2)
     assert Total.starting_from(dq).result()[0] is dq
+
+
+def test_checksums_see_order_and_signs_but_not_strides():
+    for dtype in (torch.float64, torch.float32, torch.bfloat16, torch.int64, torch.int8):
+        x = torch.arange(1, 25, device=DEVICE).view(4, 6).to(dtype)
+        same, *different = checksum.checksums([x.T.contiguous().T, x, x.flip(0), x.flip(1), -x, x[:0]]).tolist()
+        assert same == different[0] and len(set(different)) == 5
+
+
+def test_checksums_see_the_order_of_chunks_and_are_the_same_on_any_device(monkeypatch):
+    x = torch.randn(2, checksum.CHUNK, device=DEVICE)
+    tensors = [x, x.flip(0), x[0, 1:9] > 0]
+    found = checksum.checksums(tensors).tolist()
+    monkeypatch.setattr(copies, "is_fused", lambda device: False)
+    assert found[0] != found[1] and found == checksum.checksums([x.cpu() for x in tensors]).tolist()

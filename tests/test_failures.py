@@ -10,11 +10,12 @@ import failing_job
 import pytest
 
 
-@pytest.fixture(scope="module")
-def outcome(tmp_path_factory):
+@pytest.fixture(scope="module", params=["gloo", "like nccl"])
+def outcome(tmp_path_factory, request):
     folder = tmp_path_factory.mktemp("failures")
     environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
-    subprocess.run([sys.executable, failing_job.__file__, folder], env=environment, check=True, timeout=400)
+    command = [sys.executable, failing_job.__file__, folder, request.param]
+    subprocess.run(command, env=environment, check=True, timeout=400)
     codes = json.loads((folder / "codes").read_text())
     return lambda fault, rank: (codes[fault][rank], (folder / f"{fault}.{rank}").read_text())
 

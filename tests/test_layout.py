@@ -2,7 +2,6 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from cp_compile.checksum import checksum
 from cp_compile.layout import Layout
 
 seeded = settings(derandomize=True, deadline=None, max_examples=200)
@@ -37,10 +36,3 @@ def test_cutting_and_joining_move_nothing(length, ranks, data):
     stop = data.draw(st.integers(start, length))
     assert owners(layout.cut(start, stop)) == owners(layout)[start:stop]
     assert Layout.join([layout.cut(0, start), layout.cut(start, stop), layout.cut(stop, length)]) == layout
-
-
-def test_checksum_sees_order_and_signs_but_not_strides():
-    for dtype in (torch.float64, torch.float32, torch.bfloat16, torch.int64, torch.int8):
-        x = torch.arange(1, 25).view(4, 6).to(dtype)
-        assert checksum(x) == checksum(x.T.contiguous().T)
-        assert len({int(checksum(y)) for y in (x, x.flip(0), x.flip(1), -x)}) == 4

@@ -165,20 +165,22 @@ def test_share_digests_names_a_mask_once():
         """\
 %0 = placeholder() [2, 1, 9, 4]
 %1 = placeholder() [2, 9]
-%2 = iota() [4]
-%3 = add(%2) [4]
-%4 = add(%2) [4]
-%5 = lt(%2) [4]
-%6 = where(%5, %3, %4) [4]
-%7 = _unsafe_index(%0, %6) [2, 1, 4, 4]
-%8 = digest(%1) [1]
-%9 = attention(%7, %7, %7, %1, %8, where(((kv <= q) & t0[b, kv]), score, -inf))
-%10 = getitem(%9) [2, 1, 4, 4]
-%11 = attention(%10, %10, %10, %1, %8, where(((kv <= q) & t0[b, kv]), score, -inf))
+%2 = digest(%1, %1)
+%3 = getitem(%2) [1]
+%4 = getitem(%2) [0]
+%5 = iota() [4]
+%6 = add(%5) [4]
+%7 = add(%5) [4]
+%8 = lt(%5) [4]
+%9 = where(%8, %6, %7) [4]
+%10 = _unsafe_index(%0, %9) [2, 1, 4, 4]
+%11 = attention(%10, %10, %10, %1, %3, %4, where(((kv <= q) & t0[b, kv]), score, -inf))
 %12 = getitem(%11) [2, 1, 4, 4]
-%13 = gather(%12)
-%14 = getitem(%13) [2, 1, 9, 4]
-%15 = output(%14)
+%13 = attention(%12, %12, %12, %1, %3, %4, where(((kv <= q) & t0[b, kv]), score, -inf))
+%14 = getitem(%13) [2, 1, 4, 4]
+%15 = gather(%14)
+%16 = getitem(%15) [2, 1, 9, 4]
+%17 = output(%16)
 """,
     )
 

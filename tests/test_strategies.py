@@ -39,15 +39,15 @@ def _run(mask, length=613, shape=None, **options):
     ("strategy", "ranks"),
     [*((name, ranks) for name in ("ring", "all_gather", "all_to_all") for ranks in (2, 3, 4)), ("hybrid", 4)],
 )
-def test_strategy_by_mask_by_ranks(pool, strategy, ranks, mask):
-    costs = pool.run(ranks, _run, mask, strategy=strategy, ranks_per_node=2)
+def test_strategy_by_mask_by_ranks(queued, strategy, ranks, mask):
+    costs = queued.run(ranks, _run, mask, strategy=strategy, ranks_per_node=2)
     assert {cost.schedule.strategy for cost in costs} == {strategy}
 
 
 @pytest.mark.parametrize("strategy", ["all_to_all", "hybrid"])
 @pytest.mark.parametrize(("heads", "kv_heads"), [(6, 6), (28, 7), (8, 1), (3, 1)])
-def test_any_head_count(pool, strategy, heads, kv_heads):
-    pool.run(4, _run, "causal", 67, {"heads": heads, "kv_heads": kv_heads}, strategy=strategy, ranks_per_node=2)
+def test_any_head_count(queued, strategy, heads, kv_heads):
+    queued.run(4, _run, "causal", 67, {"heads": heads, "kv_heads": kv_heads}, strategy=strategy, ranks_per_node=2)
 
 
 def test_nodes_of_unequal_size(pool):
@@ -59,8 +59,8 @@ def _two_to_a_node():
         return _run("none", 67, strategy="hybrid").rounds
 
 
-def test_hybrid_from_the_local_world_size(pool):
-    assert pool.run(4, _two_to_a_node) == [2] * 4
+def test_hybrid_from_the_local_world_size(queued):
+    assert queued.run(4, _two_to_a_node) == [2] * 4
 
 
 def _on_a_mesh():
@@ -73,8 +73,8 @@ def test_hybrid_from_a_two_dimensional_mesh(pool):
 
 
 @pytest.mark.parametrize("queries", [1, 5, 16])
-def test_few_queries_visit_the_keys(pool, queries):
-    assert pool.run(3, _few_queries, queries) == ["queries"] * 3
+def test_few_queries_visit_the_keys(queued, queries):
+    assert queued.run(3, _few_queries, queries) == ["queries"] * 3
 
 
 def _few_queries(length):
@@ -101,8 +101,8 @@ def _uneven(strategy):
 
 
 @pytest.mark.parametrize("strategy", ["ring", "all_gather", "hybrid"])
-def test_work_moves_from_a_rank_with_a_long_document(pool, strategy):
-    for balanced, imbalance in pool.run(4, _uneven, strategy):
+def test_work_moves_from_a_rank_with_a_long_document(queued, strategy):
+    for balanced, imbalance in queued.run(4, _uneven, strategy):
         assert balanced and imbalance < 1.2
 
 

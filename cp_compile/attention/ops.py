@@ -3,8 +3,10 @@
 Capture leaves the layouts empty, which means whole tensors on one rank. Partitioning fills them in.
 """
 
+import contextlib
+import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import torch
@@ -16,7 +18,6 @@ from cp_compile.attention.cost import Widths
 from cp_compile.attention.engine import Attention
 from cp_compile.attention.plan import Call, plan_for
 from cp_compile.attention.spec import Spec
-from cp_compile.checksum import checksums
 from cp_compile.collectives import Group
 from cp_compile.kernels.interface import Upstream
 from cp_compile.kernels.total import statistics_dtype, tokens_major
@@ -25,9 +26,9 @@ from cp_compile.layout import Layout
 from cp_compile.ops import define, new_token
 
 _CALL = "Tensor q, Tensor k, Tensor v, Tensor[] operands, SymInt[] scalars, Tensor? seed, str spec"
-_PLACE = "SymInt[] q_layout, SymInt[] kv_layout, str group, Tensor? digest, Tensor? token"
+_PLACE = "SymInt[] q_layout, SymInt[] kv_layout, str group, Tensor[] digest, Tensor? token"
 #: The arguments from ``q_layout`` on, for a call that is not sharded.
-WHOLE: tuple[Any, ...] = ([], [], "", None, None)
+WHOLE: tuple[Any, ...] = ([], [], "", [], None)
 
 
 def row_bytes(spec: Spec, number: int, operand: Tensor, item_bytes: int) -> int:
@@ -61,59 +62,71 @@ def mask_operands(spec: Spec) -> list[int]:
     return [i for i in masking.split(spec.score).operands if i not in spec.row_operands]
 
 
-def _digest(operands: Sequence[Tensor]) -> Tensor:
-    """Names the data of a mask. It is a step's one read from the device, shared by all layers."""
-    sizes = torch.tensor([hash((x.shape, x.dtype)) for x in operands], device="cpu")
-    return checksums(operands, operands[0].device).cpu() ^ sizes
+@functools.lru_cache(maxsize=64)
+def _recall(*key: Hashable) -> list[Call]:
+    """Room for the `Call` that some arguments give, since describing it takes longer than a launch."""
+    return []
 
 
-def digest_of(operands: Sequence[Tensor]) -> tuple[int, ...]:
-    return tuple(_digest(operands).tolist()) if operands else ()
+def _start(args: Sequence[Any], is_replayed: bool) -> Attention:
+    q, k, v, operands, scalars, seed, spec, q_layout, kv_layout, name, digest, _ = args
+    group, types = Group.named(name), [(x.shape, x.dtype) for x in (q, k, v, *operands)]
+    slot = _recall(spec, group, q.device, tuple(scalars), tuple(q_layout), tuple(kv_layout), *types)
+    if not slot:
+        slot.append(describe(q, k, v, operands, scalars, spec, q_layout, kv_layout, group))
+    call = slot[0]
 
+    def on_host() -> list[Tensor | None]:
+        copies = dict(zip(mask_operands(call.spec), digest[1:]))
+        known = {i: x if x.shape == operands[i].shape else group.read(operands[i]) for i, x in copies.items()}
+        return list(map(known.get, range(len(operands))))
 
-def _start(*args: Any) -> Attention:
-    q, k, v, operands, scalars, seed, spec, q_layout, kv_layout, group, digest, _ = args
-    call = describe(q, k, v, operands, scalars, spec, q_layout, kv_layout, Group.named(group))
-    plan = plan_for(call, operands, () if digest is None else tuple(digest.tolist()))
+    plan = plan_for(call, tuple(digest[0].tolist()) if digest else (), on_host, is_replayed)
     return Attention(plan, q, k, v, operands, seed)
 
 
-def _forward(*args: Any) -> tuple[Tensor, ...]:
-    with torch.autocast(args[0].device.type, enabled=False):
-        run = _start(*args)
+def _without_autocast(device: torch.device) -> Any:
+    is_on = torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
+    return torch.autocast(device.type, enabled=False) if is_on else contextlib.nullcontext()
+
+
+def _forward(*args: Any, is_replayed: bool = False) -> tuple[Tensor, ...]:
+    with _without_autocast(args[0].device):
+        run = _start(args, is_replayed)
         out, lse = run.forward()
-    return out, lse, torch.zeros_like(lse) if run.level is None else run.level, new_token()
+    return out, lse, torch.zeros_like(lse) if run.level is None else run.level, new_token(out)
 
 
 def _fake_forward(q: Tensor, k: Tensor, v: Tensor, *_: Any) -> tuple[Tensor, ...]:
     lse = q.new_empty(q.shape[:3], dtype=statistics_dtype(q.dtype))
-    return tokens_major(q.shape, Field.of(v), q.device), lse, torch.empty_like(lse), new_token()
+    return tokens_major(q.shape, Field.of(v), q.device), lse, torch.empty_like(lse), new_token(q)
 
 
-def _backward(*args: Any) -> list[Tensor]:
+def _backward(*args: Any, is_replayed: bool = False) -> list[Tensor]:
     *call, grad_out, out, lse, grad_lse, wanted = args
-    with torch.autocast(out.device.type, enabled=False):
-        return [*_start(*call).backward(Upstream(grad_out, out, lse, grad_lse), wanted), new_token()]
+    with _without_autocast(out.device):
+        return [*_start(call, is_replayed).backward(Upstream(grad_out, out, lse, grad_lse), wanted), new_token(out)]
 
 
 def _fake_backward(q: Tensor, k: Tensor, v: Tensor, operands: list[Tensor], *args: Any) -> list[Tensor]:
     grads = [tokens_major(x.shape, Field.of(x), x.device) for x in (q, k, v)]
-    return [*grads, *(operands[i].new_empty(operands[i].shape) for i in args[-1]), new_token()]
+    return [*grads, *(operands[i].new_empty(operands[i].shape) for i in args[-1]), new_token(q)]
 
 
 #: Returns out, lse, level and a token. The true log-sum-exp is ``lse + level``.
-attention = define(f"attention({_CALL}, {_PLACE}) -> (Tensor, Tensor, Tensor, Tensor)", _forward, _fake_forward)
+attention = define(
+    f"attention({_CALL}, {_PLACE}) -> (Tensor, Tensor, Tensor, Tensor)",
+    _forward,
+    _fake_forward,
+    functools.partial(_forward, is_replayed=True),
+)
 #: Returns the gradients of q, k, v and the wanted operands, and a token.
 attention_backward = define(
     f"attention_backward({_CALL}, {_PLACE}, Tensor grad_out, Tensor out, Tensor lse, Tensor? grad_lse,"
     " int[] wanted) -> Tensor[]",
     _backward,
     _fake_backward,
-)
-digest = define(
-    "digest(Tensor[] operands) -> Tensor",
-    _digest,
-    lambda operands: torch.empty(len(operands), dtype=torch.int64, device="cpu"),
+    functools.partial(_backward, is_replayed=True),
 )
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -69,9 +69,10 @@ class Plan:
     """
 
     def __init__(self, call: Call, operands: Sequence[Tensor | None]) -> None:
+        """`operands` are on the host."""
         self.call, self.masking = call, masking.split(call.spec.score)
         needed = set(self.masking.operands) - set(call.spec.row_operands)
-        self._operands = [x.cpu() if i in needed and x is not None else None for i, x in enumerate(operands)]
+        self._operands = [x if i in needed else None for i, x in enumerate(operands)]
         self.predicate = self.masking.visible
         self._sunk_rows: Tensor | None = None
 
@@ -177,6 +178,7 @@ class Plan:
         """Classify a step's tiles on the device `where`, which holds `operands`."""
         queries, keys = buffers = step.queries, step.keys
         if all(len(tokens.positions) for tokens in buffers):
+            self.call.group.read(torch.zeros((), device=where))  # the waits within `classify` would not be watched
             sides = (Side.of(tokens.positions.to(where), tokens.borders) for tokens in buffers)
             kinds = self._mask(operands=operands).classify(*sides).cpu()
         else:
@@ -186,16 +188,23 @@ class Plan:
         return Tiles(queries.device_positions, keys.device_positions, queries.borders, keys.borders, kinds)
 
 
-@functools.lru_cache(maxsize=16)
 def _slot(call: Call, digest: tuple[int, ...]) -> list[Plan]:
     return []
 
 
-def plan_for(call: Call, operands: Sequence[Tensor], digest: tuple[int, ...]) -> Plan:
-    """The plan, made once for all the layers and passes that share a mask. `digest` names its data."""
-    slot = _slot(call, digest)
+_recent = functools.lru_cache(maxsize=16)(_slot)
+#: A CUDA graph reads its plan's tables for as long as it is replayed.
+_replayed = functools.cache(_slot)
+
+
+def plan_for(
+    call: Call, digest: tuple[int, ...], operands: Callable[[], Sequence[Tensor | None]], is_replayed: bool
+) -> Plan:
+    """The plan, made once for all the layers and passes that share a mask. `digest` names the `operands`' values."""
+    slot = (_replayed if is_replayed else _recent)(call, digest)
     if not slot:
         with torch.device("cpu"):
-            slot.append(Plan(call, operands))
-            slot[0].rounds  # noqa: B018
+            plan = Plan(call, operands())
+            plan.rounds  # noqa: B018
+        slot.append(plan)
     return slot[0]

@@ -37,7 +37,7 @@ class Builds:
         self._built: set[Hashable] = set()
         self._work: collections.Counter[Hashable] = collections.Counter()
 
-    def allow(self, shapes: set[Hashable], work: float) -> bool:
+    def allow(self, shapes: set[Any], work: float) -> bool:
         new = frozenset(shapes - self._built)
         if new and len(self._built) + len(new) > self.FREE:
             if len(self._work) > self._REMEMBERED:

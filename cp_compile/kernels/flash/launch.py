@@ -115,7 +115,7 @@ def _launch(kernel: Any, call: Call, tiles: Tiles, accumulated: Collection[Tenso
     # The interpreter computes with numpy, which would warn of every infinity.
     with torch.cuda.device_of(q), np.errstate(all="ignore"):
         best = candidates[0]
-        if len(candidates) > 1 and tuning.is_wanted(q.device, tiles.work(q)):
+        if len(candidates) > 1 and tuning.is_wanted(tiles.work(q)):
             inlined = call.mask, call.score, call.add_operand_grads, call.seed is None
             signature = kernel.__name__, q.device, q.dtype, widths, call.group.value, described, inlined
             best = tuning.fastest(signature, candidates, run, accumulated)

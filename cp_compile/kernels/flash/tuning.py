@@ -16,11 +16,9 @@ LEAST_WORK = 2**14
 _fastest: dict[Hashable, Shape] = {}
 
 
-def is_wanted(device: torch.device, work: float) -> bool:
+def is_wanted(work: float) -> bool:
     """Whether a launch takes the fastest shape. The shape sets the order of sums, so timing can change last bits."""
-    if work < LEAST_WORK or torch.are_deterministic_algorithms_enabled():
-        return False
-    return not (device.type == "cuda" and torch.cuda.is_current_stream_capturing())
+    return work >= LEAST_WORK and not torch.are_deterministic_algorithms_enabled()
 
 
 def fastest(
@@ -28,6 +26,8 @@ def fastest(
 ) -> Shape:
     """The first call with a signature waits for the device. It leaves `accumulated`, which `run` adds to, as it was."""
     if signature not in _fastest:
+        if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+            return candidates[0]
         saved = [x.clone() for x in accumulated]
         _fastest[signature] = min(candidates, key=functools.partial(_milliseconds, run))
         for x, before in zip(accumulated, saved):

@@ -1,0 +1,68 @@
+"""Brings the data behind a mask to the host, where plans are made. All layers of a step share one reading."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from cp_compile.agreement import Agreement, fingerprint
+from cp_compile.checksum import Checksum
+from cp_compile.collectives import Group
+from cp_compile.ops import define, new_token
+from cp_compile.transfer import Download
+
+
+def _read(operands: Sequence[Tensor], copied: Sequence[bool], group: Group) -> tuple[list[int], list[Tensor]]:
+    """A name for the values of each operand, and the host's copy of those that are `copied`. It waits once."""
+    downloads = [Download(x.contiguous()) if wanted else None for x, wanted in zip(operands, copied)]
+    checksums = Checksum.start(operands)
+    for download in [*(x.awaited for x in checksums), *downloads]:
+        if download:
+            group.wait_for(download)
+    names = [fingerprint((x.shape, x.dtype, checksum.value)) for x, checksum in zip(operands, checksums)]
+    return names, [x.tensor if x else _nothing() for x in downloads]
+
+
+def _nothing() -> Tensor:
+    return torch.empty(0, device="cpu")
+
+
+def names_of(operands: Sequence[Tensor]) -> tuple[int, ...]:
+    return tuple(_read(operands, [False] * len(operands), Group())[0])
+
+
+def _digest(
+    operands: list[Tensor], copied: list[bool], recipe: str, sources: list[Tensor], sizes: list[int], name: str, _: Any
+) -> list[Tensor]:
+    group = Group.named(name)
+    if group.size == 1:
+        names, copies = _read(operands, copied, group)
+    else:
+        ledger = group.state.ledger
+        origins = list(map(ledger.find, sources))
+        key = (recipe, *sizes, *origins) if recipe and all(origins) else None
+        names, copies = ledger.derived.get(key) or _read(operands, copied, group)
+        if key:
+            ledger.derived[key], copies = (names, copies), [x.clone() for x in copies]
+        # Ranks with different masks would send messages of different sizes. Floats may differ by rounding.
+        exact = [each for each, x in zip(names, operands) if not x.is_floating_point()]
+        Agreement(group, {("step", ""): "a mask", ("data", "behind a mask"): exact}, hint=fingerprint(names))
+    return [torch.tensor(names, device="cpu"), *copies, new_token(operands[0])]
+
+
+def _fake(operands: list[Tensor], copied: list[bool], *_: Any) -> list[Tensor]:
+    copies = [x.new_empty(x.shape, device="cpu") if wanted else _nothing() for x, wanted in zip(operands, copied)]
+    return [torch.empty(len(operands), dtype=torch.int64, device="cpu"), *copies, new_token(operands[0])]
+
+
+#: Returns, on the host, the operands' names and then a copy or an empty tensor for each; and a token.
+#: If there is a `recipe`, the operands are that function of the graph's inputs `sources` and of `sizes`.
+digest = define(
+    "digest(Tensor[] operands, bool[] copied, str recipe, Tensor[] sources, SymInt[] sizes, str group, Tensor? token)"
+    " -> Tensor[]",
+    _digest,
+    _fake,
+)
