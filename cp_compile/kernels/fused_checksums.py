@@ -9,7 +9,7 @@ from torch import Tensor
 
 from cp_compile.transfer import upload
 
-_BLOCK, _MOST_LANES = 4096, 512
+_BLOCK, _MOST_LANES = 1024, 1024
 
 
 def checksums(words: Sequence[Tensor], weights: Tensor, stride: int) -> Tensor:

@@ -61,7 +61,7 @@ def _shown(number: tl.tensor) -> tl.tensor:
 
 @triton.constexpr_function
 def _columns(width: int) -> int:
-    return 1 << max(width - 1, 0).bit_length()
+    return 1 << (width - 1).bit_length()
 
 
 @triton.jit
@@ -74,8 +74,12 @@ def _locate(batches: tl.tensor, heads: tl.tensor) -> tl.tuple:
 @triton.jit
 def _spread(starts: tl.tensor, inside: tl.tensor, WIDTH: tl.constexpr) -> tl.tuple:
     """From the address of each row to those of its entries, and their mask. Width 0 stands for one number a row."""
-    columns = tl.arange(0, _columns(WIDTH))[None, :]
-    return starts[:, None] + columns, inside[:, None] & ((columns < WIDTH) | (WIDTH == 0))
+    if WIDTH == 0:
+        place = starts, inside
+    else:
+        columns = tl.arange(0, _columns(WIDTH))[None, :]
+        place = starts[:, None] + columns, inside[:, None] & (columns < WIDTH)
+    return place
 
 
 @triton.jit
@@ -146,7 +150,7 @@ def _include(state: tl.tuple, place: tl.tuple, lse_place: tl.tuple, MERGES: tl.c
         lse = _load(lse_place, float("-inf"))
         new_peak = tl.maximum(peak, lse)
         old, new = tl.exp(peak - new_peak), tl.exp(lse - new_peak)
-        state = total * old + _load(place, 0.0) * new, new_peak, weight * old + new
+        state = total * old[:, None] + _load(place, 0.0) * new[:, None], new_peak, weight * old + new
     else:
         state = total + _load(place, 0.0), peak, weight
     return state
@@ -169,8 +173,8 @@ def combine_kernel(
     at = batch, head, rows
     LSE: tl.constexpr = len(WIDTHS) - 1
     for field in tl.static_range(1 if MERGES else len(WIDTHS)):
-        zeros = tl.zeros((BLOCK, 1), tl.float32)
-        state = tl.zeros((BLOCK, _columns(WIDTHS[field])), tl.float32), zeros + LOWEST, zeros
+        target, zeros = _in_tensor(targets[field], at, rows < length, WIDTHS[field]), tl.zeros((BLOCK,), tl.float32)
+        state = tl.zeros(target[0].shape, tl.float32), zeros + LOWEST, zeros
         if pieces is not None:
             for i in tl.static_range(len(pieces)):
                 place = _in_piece(pieces[i][field], boxes[i], at, WIDTHS[field])
@@ -187,6 +191,6 @@ def combine_kernel(
         total, peak, weight = state
         tl.debug_barrier()  # a target may be a piece, and several threads may read one entry
         if MERGES:
-            total *= tl.where(weight == 0, 0.0, 1 / weight)
+            total *= tl.where(weight == 0, 0.0, 1 / weight)[:, None]
             _store(_in_tensor(targets[LSE], at, rows < length, 0), peak + tl.log(weight))
-        _store(_in_tensor(targets[field], at, rows < length, WIDTHS[field]), total)
+        _store(target, total)
