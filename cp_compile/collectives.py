@@ -75,6 +75,8 @@ class Group:
 
     def read(self, x: Tensor) -> Tensor:
         """`x` on the host."""
+        if group_state.is_on_host(x):
+            return x
         self.wait_for(download := Download(x))
         return download.tensor
 

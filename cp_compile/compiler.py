@@ -10,7 +10,6 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
-import torch
 from torch.fx import Graph, GraphModule
 
 from cp_compile import torch_internals as internals
@@ -99,6 +98,5 @@ def inspect(module: GraphModule, inputs: Sequence[Any], look: JointPass) -> None
         look(graph)
         raise _Seen
 
-    # On a graph with no backward pass, torch's pass for checkpoints refuses one that holds dropout.
-    with contextlib.suppress(_Seen), torch._functorch.config.patch(remat_using_tags_for_fwd_loss_bwd_graph=False):
+    with contextlib.suppress(_Seen), internals.ignoring_checkpoints_without_backward():
         without_inductor(module, inputs, stop)

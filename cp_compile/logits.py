@@ -13,6 +13,7 @@ from torch import Tensor
 from cp_compile import collectives, sharded
 from cp_compile import torch_internals as internals
 from cp_compile.agreement import verify
+from cp_compile.borrowed import Borrowed
 from cp_compile.sharded import Contents, ShardedTensor
 
 
@@ -51,7 +52,8 @@ class _Postponed(Contents):
     @functools.cached_property
     def data(self) -> Tensor:  # type: ignore[override]
         with internals.real_tensors(), torch.no_grad():
-            local = vars(self).pop("_compute")()
+            local = vars(self)["_compute"]()
+        del vars(self)["_compute"]
         internals.maybe_mark_dynamic(local, self.edge.dim)
         return local
 
@@ -59,22 +61,22 @@ class _Postponed(Contents):
 class _Logits(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, head: Head, whole: ShardedTensor, hidden: Tensor, *weights: Tensor) -> ShardedTensor:
-        # Copies, since the optimizer or FSDP2 will change the weights before the caller is done with the logits.
-        ctx.tensors = [hidden.detach(), *(x.detach().to(hidden.dtype, copy=True) for x in weights)]
+        states, borrowed = hidden.detach(), [Borrowed(x, hidden.grad_fn) for x in weights]
+        ctx.inputs = inputs = lambda: [states, *(x.read() for x in borrowed)]
         ctx.head, ctx.place = head, sharded.Place.of(whole)
         ctx.set_materialize_grads(False)
         like = hidden.new_empty([0] * hidden.ndim, dtype=head.example.dtype)
-        contents = _Postponed(whole._contents, functools.partial(head.run, *ctx.tensors), like)
+        contents = _Postponed(whole._contents, lambda: head.run(*inputs()), like)
         return ShardedTensor(contents, (*whole.shape[:-1], len(weights[0])))
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None) -> tuple[Any, ...]:
         if grad is None:
-            return (None,) * (2 + len(ctx.tensors))
+            return (None,) * len(ctx.needs_input_grad)
         local, group = ctx.place.local_gradient(grad), ctx.place.group
         sharded.check_gradients(group, ctx.place.identity, [])
         with torch.enable_grad():
-            leaves = [x.detach().requires_grad_() for x in ctx.tensors]
+            leaves = [x.detach().requires_grad_() for x in ctx.inputs()]
             hidden, *partial = torch.autograd.grad(ctx.head.run(*leaves), leaves, local)
         verify(group)
         return None, None, hidden, *collectives.all_reduce(group, partial, "sum")

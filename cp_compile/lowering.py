@@ -1,42 +1,42 @@
 """Code that Inductor generates inline for our ops."""
 
+from __future__ import annotations
+
+from functools import partialmethod
 from typing import Any
 
 import torch
 
-from cp_compile.torch_internals import OpOverload
+from cp_compile import noise
+from cp_compile.torch_internals import OpOverload, lower_pointwise
 
-_LOW_32 = 2**32 - 1
+
+class _Integer:
+    """An int64 within an Inductor kernel, with the operators that `noise` uses."""
+
+    def __init__(self, ops: Any, value: Any) -> None:
+        self.ops, self.value = ops, value
+
+    def _apply(self, name: str, other: _Integer | int) -> _Integer:
+        operand = other.value if isinstance(other, _Integer) else self.ops.constant(other, torch.int64)
+        return _Integer(self.ops, getattr(self.ops, name)(self.value, operand))
+
+    __add__ = partialmethod(_apply, "add")
+    __mul__ = partialmethod(_apply, "mul")
+    __and__ = partialmethod(_apply, "bitwise_and")
+    __xor__ = partialmethod(_apply, "bitwise_xor")
+    __rshift__ = partialmethod(_apply, "bitwise_right_shift")
+
+
+def _uniform(ops: Any, *values: Any) -> Any:
+    seed, index = (_Integer(ops, x) for x in values)
+    draw = ops.to_dtype(noise.draws(seed, [index >> 32, index]).value, torch.int32)
+    return ops.to_dtype(draw, torch.float32) * ops.constant(2.0**-24, torch.float32)
 
 
 def lower_to_random(op: OpOverload) -> None:
-    """Have Inductor generate ``op(seed, index)`` with the arithmetic of `noise.uniform`, so that it fuses.
+    """Have Inductor generate ``op(seed, index)`` with the arithmetic of `noise`, so that it fuses.
 
     Its own generators take 32 bits of the index, and on CUDA ``rand`` also depends on the block size.
     """
-    from torch._inductor import lowering
-    from torch._inductor.virtualized import ops
-
-    def integer(number: int) -> Any:
-        return ops.constant(number, torch.int64)
-
-    def low(x: Any) -> Any:
-        return x & integer(_LOW_32)
-
-    def shifted(x: Any, bits: int) -> Any:
-        return ops.bitwise_right_shift(x, integer(bits))
-
-    def mix(x: Any) -> Any:
-        x = low((x ^ shifted(x, 16)) * integer(0x21F0AAAD))
-        x = low((x ^ shifted(x, 15)) * integer(0x735A2D97))
-        return x ^ shifted(x, 15)
-
-    def draw(seed: Any, index: Any) -> Any:
-        state, key = low(seed), low(shifted(seed, 32))
-        for half in (shifted(index, 32), index):
-            state = mix(mix(state) ^ mix(low(half + key)))
-        top_bits = ops.to_dtype(shifted(state, 8), torch.int32)
-        return ops.to_dtype(top_bits, torch.float32) * ops.constant(2.0**-24, torch.float32)
-
-    pointwise = lowering.make_pointwise(draw, override_return_dtype=torch.float32)
-    lowering.register_lowering(op, broadcast=True, type_promotion_kind=None)(pointwise)
+    lower_pointwise(op, _uniform, torch.float32)

@@ -153,7 +153,7 @@ halo_index = define(
 )
 #: A copy of `x` that is not ready before the token is.
 copy_after = define("copy_after(Tensor x, Tensor token) -> Tensor", *[lambda x, token: x.clone()] * 3)
-#: Float32 in [0, 1) for each index. Under Inductor it is Inductor's own generator, and fuses like it.
+#: Float32 in [0, 1) for each index. Inductor fuses it with its readers.
 uniform = define(
     "uniform(Tensor seed, Tensor index) -> Tensor",
     lambda seed, index: noise.uniform(seed, [index >> 32, index]).contiguous(),

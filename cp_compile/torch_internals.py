@@ -22,6 +22,7 @@ from torch._inductor.custom_graph_pass import CustomGraphPass
 from torch._inductor.decomposition import select_decomp_table
 from torch._ops import OpOverload
 from torch._subclasses.fake_tensor import is_fake, maybe_get_fake_mode
+from torch.distributed._composable_state import _module_state_mapping
 from torch.distributed.distributed_c10d import _resolve_process_group
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import _disable_current_modes as real_tensors
@@ -192,11 +193,21 @@ def ddp_parameters(ddp: Any) -> list[Tensor]:
     return [x for x in ddp._module_parameters if x.requires_grad]
 
 
-def fsdp_parameters(module: Any) -> Iterator[tuple[Any, frozenset[int]]]:
-    """FSDP2's record of each parameter that `module` manages, with the ranks that average its gradient."""
+def _fsdp_groups(module: Any) -> Iterator[Any]:
     state = module._get_fsdp_state() if hasattr(module, "_get_fsdp_state") else None
     groups = [] if state is None else getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]
-    for group in filter(None, groups):
+    return filter(None, groups)
+
+
+def is_freed_after_forward(x: Tensor) -> bool:
+    """Whether FSDP2 takes a parameter's memory away when its module returns."""
+    groups = (group for module in list(_module_state_mapping) for group in _fsdp_groups(module))
+    return any(fsdp_unsharded(p) is x for group in groups if group._reshard_after_forward for p in group.fsdp_params)
+
+
+def fsdp_parameters(module: Any) -> Iterator[tuple[Any, frozenset[int]]]:
+    """FSDP2's record of each parameter that `module` manages, with the ranks that average its gradient."""
+    for group in _fsdp_groups(module):
         ranks = frozenset(group.mesh_info.mesh.mesh.flatten().tolist())
         yield from ((record, ranks) for record in group.fsdp_params)
 
@@ -253,6 +264,20 @@ def under_its_final_name(x: Any) -> Any:
 def inductor_options(mode: str | None, options: dict[str, Any]) -> dict[str, Any]:
     """`mode` and Inductor's own options, checked and merged as the default backend does."""
     return torch._TorchCompileInductorWrapper(mode, options, None).config
+
+
+def ignoring_checkpoints_without_backward() -> Any:
+    """On a graph with no backward pass, torch's pass for checkpoints refuses one that holds dropout."""
+    return torch._functorch.config.patch(remat_using_tags_for_fwd_loss_bwd_graph=False)
+
+
+def lower_pointwise(op: OpOverload, function: Callable[..., Any], dtype: torch.dtype) -> None:
+    """Have Inductor generate `op` inline, as `function` of its scalar ops and of one entry of each operand."""
+    from torch._inductor import lowering
+    from torch._inductor.virtualized import ops
+
+    pointwise = lowering.make_pointwise(functools.partial(function, ops), override_return_dtype=dtype)
+    lowering.register_lowering(op, broadcast=True, type_promotion_kind=None)(pointwise)
 
 
 def recomputing_cheap_values() -> Any:

@@ -37,7 +37,7 @@ class Download:
 
     def __init__(self, x: Tensor) -> None:
         #: Valid once it `is_done`.
-        self.tensor = x.to("cpu", non_blocking=True)
+        self.tensor = x.to("cpu", non_blocking=True, copy=True)
         self._event = event_behind(x)
 
     @property

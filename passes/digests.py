@@ -36,7 +36,7 @@ def share_digests(graph: Graph, group: Group) -> None:
 
 def _digest(graph: Graph, operands: Sequence[Node], reader: Node, group: Group) -> list[Node]:
     recipe, sources, sizes = _recipe(operands)
-    copied = [value(x).device.type != "cpu" and nominal(value(x).numel()) <= _MOST_COPIED for x in operands]
+    copied = [nominal(value(x).numel()) <= _MOST_COPIED for x in operands]
     place = _hoist(graph, operands) if recipe else reader
     with Builder(graph).before(place, reader) as build:
         node = build(digest, list(operands), copied, recipe, sources, sizes, group.name, None)

@@ -11,6 +11,8 @@ from models import Block, causal_lm, tokens
 from oracle import assert_close, check, cp, recording, relative_error
 from ranks import group
 from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import fully_shard
 
 import cp_compile
 from cp_compile import rowwise
@@ -120,6 +122,52 @@ def _returned_logits():
 
 def test_returned_logits_wait_until_they_are_read(pool):
     pool.run(2, _returned_logits)
+
+
+def _kept_logits(update):
+    model = causal_lm(vocab_size=VOCABULARY, num_hidden_layers=1, use_cache=False)
+    ids, weight = tokens(37, vocabulary=VOCABULARY), model.lm_head.weight
+    expected, optimizer = model(ids).logits.detach(), torch.optim.SGD(model.parameters(), 1.0, fused=True)
+    with small_chunks():
+        compiled, copied = cp(model), []
+        compiled(input_ids=ids, labels=ids).loss.backward()
+        with mock.patch.object(torch.Tensor, "clone", lambda x, **how: copied.append(x.shape) or torch.clone(x, **how)):
+            compiled(input_ids=ids, labels=ids).loss.backward()
+            out = compiled(input_ids=ids, labels=ids)
+    assert copied and weight.shape not in copied
+    if update == "by an optimizer":
+        optimizer.step()
+    elif update == "by hand, after the backward pass":
+        out.loss.backward()
+        weight.data -= weight.grad
+    else:
+        weight.data.zero_()
+        with pytest.raises(RuntimeError, match="Read them before"):
+            out.logits.local  # noqa: B018
+        return
+    assert_close({"logits": cp_compile.full(out.logits).detach()}, {"logits": expected})
+
+
+@pytest.mark.parametrize("update", ["by an optimizer", "by hand, after the backward pass", "out of sight"])
+def test_the_heads_weight_is_copied_only_for_logits_that_outlive_it(pool, update):
+    pool.run(2, _kept_logits, update)
+
+
+def _freed_weight(reshards):
+    model = causal_lm(vocab_size=VOCABULARY, num_hidden_layers=1, use_cache=False)
+    ids = tokens(37, vocabulary=VOCABULARY)
+    expected = model(ids).logits.detach()
+    fully_shard(model, mesh=DeviceMesh.from_group(group(), "cpu"), reshard_after_forward=reshards)
+    with small_chunks():
+        out = cp(model, fullgraph=False)(input_ids=ids, labels=ids)
+    out.loss.backward()
+    assert "data" not in vars(out.logits._contents)
+    assert_close({"logits": cp_compile.full(out.logits).detach()}, {"logits": expected})
+
+
+@pytest.mark.parametrize("reshards", [False, True])
+def test_logits_outlive_a_weight_that_fsdp2_frees(pool, reshards):
+    pool.run(2, _freed_weight, reshards)
 
 
 def _autocast():

@@ -5,6 +5,7 @@ import copy
 import functools
 from unittest import mock
 
+import like_nccl
 import pytest
 import torch
 import torch.distributed as dist
@@ -201,7 +202,7 @@ def test_a_mask_stays_a_formula_where_ddp_cuts_the_graph(queued):
 
 
 def _overlap():
-    ids, events = tokens(23), []
+    ids, events, held_up = tokens(23), [], like_nccl.device.held_up
 
     def noting(name, function):
         return lambda *args: events.append(name) or function(*args)
@@ -217,6 +218,7 @@ def _overlap():
         mock.patch.object(attention, "backward", noting("attention", attention.backward)),
     ):
         check(GPT(), ids, ids)
+    assert like_nccl.device.held_up == held_up
     return " ".join(events)
 
 

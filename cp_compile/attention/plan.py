@@ -178,7 +178,8 @@ class Plan:
         """Classify a step's tiles on the device `where`, which holds `operands`."""
         queries, keys = buffers = step.queries, step.keys
         if all(len(tokens.positions) for tokens in buffers):
-            self.call.group.read(torch.zeros((), device=where))  # the waits within `classify` would not be watched
+            if where.type != "cpu":  # the waits within `classify` would not be watched
+                self.call.group.read(torch.zeros((), device=where))
             sides = (Side.of(tokens.positions.to(where), tokens.borders) for tokens in buffers)
             kinds = self._mask(operands=operands).classify(*sides).cpu()
         else:
