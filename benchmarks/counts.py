@@ -25,7 +25,7 @@ from cp_compile.attention.plan import Plan
 from cp_compile.attention.spec import Spec
 from cp_compile.collectives import Group
 from cp_compile.expr import KV, Q, apply
-from cp_compile.kernels import copies, cuda_ops, fused_copies
+from cp_compile.kernels import cuda_ops, fused_copies
 from cp_compile.kernels.flash import launch, template, tuning
 from cp_compile.kernels.interface import Upstream
 from cp_compile.layout import Layout
@@ -108,7 +108,6 @@ def as_on_an_h100(counts):
         mock.patch.object(launch, "_capability", lambda device: (9, 0)),
         mock.patch.object(tuning, "LEAST_WORK", float("inf")),
         mock.patch.object(cuda_ops, "builds", cuda_ops.Builds()),
-        mock.patch.object(copies, "is_fused", lambda device: True),
         mock.patch.multiple(fused_copies, pack=pack, combine=combine),
         mock.patch.multiple(template, **kernels),
         _Counting(counts),

@@ -1,6 +1,6 @@
 """Checks that the ranks of a group are doing the same thing, before they exchange anything else.
 
-What the hosts know, such as programs and shapes, they compare at once, without their devices. Values on a device are
+What the hosts know, such as programs and shapes, they compare without their devices. Values on a device are
 summed there, and compared by `verify` once the work that reads them is queued.
 """
 
@@ -17,7 +17,7 @@ from cp_compile import collectives
 from cp_compile.checksum import Checksum
 from cp_compile.collectives import Group
 from cp_compile.errors import RankMismatchError
-from cp_compile.torch_internals import real_tensors
+from cp_compile.torch_internals import uncounted
 
 _SAME_BATCH = (
     "Every rank of a context-parallel group must pass the same, whole batch. Do not shard it, and replace a "
@@ -63,7 +63,10 @@ _AWAITED = -1
 
 
 class Agreement:
-    """One exchange of a header, of the same five words in every check. Only if they differ are details compared."""
+    """One exchange of a header, of the same five words in every check. Only if they differ are details compared.
+
+    The host goes on while it travels, up to the group's next collective.
+    """
 
     def __init__(
         self,
@@ -88,21 +91,30 @@ class Agreement:
         is_awaited = any(x.checksum.awaited for x in summed.values())
         values = _AWAITED if is_awaited else fingerprint([x.checksum.value for x in summed.values()])
         header = fingerprint([hint, *map(_outline, facts.values())]), values, self._random, has_hooks, is_urgent
-        outlines, all_values, self._states, hooks, urgencies = collectives.all_gather_numbers(group, header)
-        self.has_hooks, self._is_urgent = any(hooks), any(urgencies)
-        if len(set(outlines)) > 1 or (len(set(all_values)) > 1 and _AWAITED not in all_values):
-            _compare_details(group, {**state.unverified, **(unchanged or {}), **facts})
-        elif _AWAITED in all_values:
-            state.unverified |= {(*key, self.number): x for key, x in summed.items()}
-        if device:
-            collectives.connect(group, device)
+        wait = collectives.all_gather_numbers(group, header)
+
+        def compare() -> None:
+            outlines, all_values, self._states, self._hooks, self._urgencies = wait()
+            if len(set(outlines)) > 1 or (len(set(all_values)) > 1 and _AWAITED not in all_values):
+                _compare_details(group, {**state.unverified, **(unchanged or {}), **facts})
+            elif _AWAITED in all_values:
+                state.unverified |= {(*key, self.number): x for key, x in summed.items()}
+            if device:
+                collectives.connect(group, device)
+
+        state.precondition = compare
+
+    def has_hooks(self) -> bool:
+        """Valid after `finish`."""
+        return any(self._hooks)
 
     def finish(self, is_urgent: bool = True) -> None:
         """Call after the work is queued. Generators need only agree if it drew from them.
 
         Unless it `is_urgent`, values that are still on their way are left to a later `verify`.
         """
-        if is_urgent or self._is_urgent:
+        self.group.state.settle()
+        if is_urgent or any(self._urgencies):
             verify(self.group)
         other = _first_unlike(self._states)
         if other and self._device and random_state(self._device) != self._random:
@@ -115,10 +127,12 @@ class Agreement:
 def verify(group: Group) -> None:
     """Compare the values that earlier checks left on the devices. If there are any, it waits for their checksums."""
     state = group.state
+    state.settle()
     facts, state.unverified = state.unverified, {}
     if facts:
         _wait_for(group, facts)
         Agreement(group, {("step", ""): "the end of a pass", **facts})
+        state.settle()
 
 
 def _summed(tensors: Facts, checksums: list[Checksum]) -> Facts:
@@ -135,6 +149,7 @@ def _wait_for(group: Group, facts: Facts) -> None:
 def _compare_details(group: Group, facts: Facts) -> None:
     """Raises on every rank, or on none. Tensors are summed afresh, unless they have been written to."""
     group.state.unverified = {}
+    task, group.watch.backward_task = group.watch.backward_task, None  # an error here leaves no rank behind
     tensors = {key: x for key, x in facts.items() if isinstance(x, Tensor)}
     tensors |= {key: x.tensor for key, x in facts.items() if isinstance(x, _Summed) and x.checksum.holds_for(x.tensor)}
     facts = {**facts, **_summed(tensors, Checksum.start(list(tensors.values())))}
@@ -156,6 +171,7 @@ def _compare_details(group: Group, facts: Facts) -> None:
             rank = _first_beyond_rounding(group, facts[key])
         if rank:
             raise RankMismatchError(f"{subject} has different values on rank 0 and rank {rank}. {_FIXES[kind]}")
+    group.watch.backward_task = task
 
 
 def _first_unlike(values: Sequence[Any]) -> int:
@@ -165,7 +181,7 @@ def _first_unlike(values: Sequence[Any]) -> int:
 
 def _first_beyond_rounding(group: Group, fact: _Summed) -> int:
     """The first rank with an entry that differs from rank 0's by more than rounding explains. With none it is 0."""
-    with real_tensors(), torch.no_grad():
+    with uncounted(), torch.no_grad():
         x = fact.tensor.detach()
         first, mine = (each.double() for each in (collectives.broadcast(group, x), x))
         tolerance = _ROUNDINGS.get(x.element_size(), 0) * torch.finfo(x.dtype).eps

@@ -92,7 +92,7 @@ def teams() -> int:
     return len(_teams)
 
 
-def averaged(parameters: Sequence[Tensor], group: Group, has_hooks: bool) -> Sequence[Tensor]:
+def averaged(parameters: Sequence[Tensor], group: Group, has_hooks: Callable[[], bool]) -> Sequence[Tensor]:
     """`parameters`, such that their gradients are averaged over the group: by their wrappers, or else by us.
 
     `has_hooks` says whether one has a hook on any rank. A hook must see the real gradient.
@@ -104,7 +104,7 @@ def averaged(parameters: Sequence[Tensor], group: Group, has_hooks: bool) -> Seq
     in_use = {x for x in set(wrappers) if x and group.ranks <= x.ranks and x.note_forward()}
 
     def left_to_us() -> list[bool]:
-        reliable = set() if has_hooks else {x for x in in_use if x.note_backward()}
+        reliable = set() if has_hooks() else {x for x in in_use if x.note_backward()}
         return [x not in reliable for x in wrappers]
 
     return _Average.apply(group, left_to_us, *parameters)

@@ -108,6 +108,7 @@ def backend(
         job.device,
         program,
         settings,
+        replays,
     )
 
 

@@ -36,7 +36,7 @@ def _words(x: Tensor) -> Tensor:
 def checksums(tensors: Sequence[Tensor]) -> Tensor:
     """An int64 for each of `tensors`, which lie on one device."""
     weights = _weights(tensors[0].device)
-    if copies.is_fused(weights.device):
+    if copies.is_fused(weights):
         fused = importlib.import_module("cp_compile.kernels.fused_checksums")  # triton is for Linux only
         return fused.checksums(list(map(_words, tensors)), weights, STRIDE)
     totals = weights.new_zeros(len(tensors))
@@ -57,7 +57,7 @@ class Checksum:
     def start(tensors: Sequence[Tensor]) -> list[Checksum]:
         """One kernel and one copy for each device."""
         found: dict[int, Checksum] = {}
-        with internals.real_tensors():  # a selective checkpoint would count these ops, which differ from call to call
+        with internals.uncounted():
             for device in {x.device for x in tensors}:
                 batch = [x for x in tensors if x.device == device]
                 download = Download(checksums(batch))

@@ -18,7 +18,7 @@ from torch import Tensor
 from cp_compile import group_state
 from cp_compile.group_state import GroupState, state_of
 from cp_compile.layout import Layout, Shard
-from cp_compile.torch_internals import real_tensors, resolve_process_group
+from cp_compile.torch_internals import resolve_process_group, uncounted
 from cp_compile.transfer import Download
 from cp_compile.watch import Watch, polling
 
@@ -63,6 +63,7 @@ class Group:
         """Start a collective of ``torch.distributed`` on `x`. The function returned waits for it."""
         group = resolve_process_group(self.name)
         state, is_on_host = state_of(group), group_state.is_on_host(x)
+        state.settle()
         group = (is_on_host and state.hosts) or group
         blocks_host = is_on_host or state.backends.get(x.device.type) == "gloo"
         return state.watch.start(lambda: collective(x, *args, group, async_op=True), blocks_host)
@@ -126,24 +127,30 @@ def all_gather(group: Group, x: Tensor) -> Callable[[], list[Tensor]]:
     return lambda: unpack(wait(), shapes)
 
 
-def _share_bytes(group: Group, data: bytes, sizes: list[int]) -> bytes:
-    """Every rank's `data`, end to end. It goes from host to host."""
-    with real_tensors():  # a selective checkpoint would count these ops, which differ from call to call
+def _share_bytes(group: Group, data: bytes, sizes: list[int]) -> Callable[[], np.ndarray]:
+    """Start collecting every rank's `data`, end to end. It goes from host to host."""
+    with uncounted():
         outgoing = torch.frombuffer(bytearray(data * group.size), dtype=torch.uint8)
-        return exchange_bytes(group, outgoing, [len(data)] * group.size, sizes)().numpy().tobytes()
+        wait = exchange_bytes(group, outgoing, [len(data)] * group.size, sizes)
+
+    def result() -> np.ndarray:
+        with uncounted():
+            return wait().numpy()
+
+    return result
 
 
-def all_gather_numbers(group: Group, numbers: Sequence[int]) -> list[list[int]]:
-    """For each of `numbers`, its value on each rank."""
+def all_gather_numbers(group: Group, numbers: Sequence[int]) -> Callable[[], list[list[int]]]:
+    """Start collecting, for each of `numbers`, its value on each rank."""
     mine = np.array(numbers, np.int64).tobytes()
-    everyone = np.frombuffer(_share_bytes(group, mine, [len(mine)] * group.size), np.int64)
-    return everyone.reshape(group.size, -1).T.tolist()
+    wait = _share_bytes(group, mine, [len(mine)] * group.size)
+    return lambda: wait().view(np.int64).reshape(group.size, -1).T.tolist()
 
 
 def all_gather_object(group: Group, x: Any) -> list[Any]:
     mine = pickle.dumps(x)
-    (sizes,) = all_gather_numbers(group, [len(mine)])
-    stream = io.BytesIO(_share_bytes(group, mine, sizes))
+    (sizes,) = all_gather_numbers(group, [len(mine)])()
+    stream = io.BytesIO(_share_bytes(group, mine, sizes)().tobytes())
     return [pickle.load(stream) for _ in sizes]
 
 
@@ -157,7 +164,7 @@ def connect(group: Group, device: torch.device) -> None:
     """Call it when all ranks are known to be here. NCCL's first collectives block the host until the others come."""
     if device.type not in group.state.connected:
         group.state.connected.add(device.type)
-        with real_tensors():
+        with uncounted():
             x = torch.zeros(1, device=device)
             all_gather(group, x)()
             start_sum(group, x)()

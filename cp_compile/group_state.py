@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 import torch.distributed as dist
@@ -32,6 +33,8 @@ class GroupState:
         self._timeout = internals.timeout_of(group)
         #: Checks passed so far. They number the calls alike on all ranks.
         self.checks = 0
+        #: Waits for a header that is on its way, and compares it. No other collective may start before that.
+        self.precondition: Callable[[], None] | None = None
         #: Facts whose checksums were still on a device when the ranks compared the rest.
         self.unverified: dict[Any, Any] = {}
         #: The autograd task in which the ranks last compared notes.
@@ -39,6 +42,11 @@ class GroupState:
         #: The device types for which the ranks have set up their connections. Gloo does so when it is made.
         self.connected = {device for device, backend in self.backends.items() if backend == "gloo"}
         self.ledger = Ledger()
+
+    def settle(self) -> None:
+        check, self.precondition = self.precondition, None
+        if check:
+            check()
 
     @functools.cached_property
     def hosts(self) -> dist.ProcessGroup | None:

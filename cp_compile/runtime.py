@@ -43,6 +43,8 @@ class CompiledGraph:
     device: torch.device
     program: int
     settings: Settings
+    #: Whether CUDA graphs run its collectives, with no Python ahead of them.
+    replays: bool
     #: For each parameter: the calls it has been in, and its version at the last.
     _history: WeakIdKeyDictionary = field(default_factory=WeakIdKeyDictionary)
 
@@ -74,6 +76,8 @@ class CompiledGraph:
         if parameters:
             for number, x in zip(numbers, averaging.averaged(parameters, self.group, agreement.has_hooks)):
                 plain[number] = x
+        if self.replays:
+            self.group.state.settle()
         with watch.forward_pass():
             outputs = list(self.compiled(*plain))
         # Shards go on to another graph or to a gather, either of which verifies before anything whole is seen.
@@ -116,6 +120,8 @@ class CompiledGraph:
         def check(grads: Sequence[Tensor | None]) -> None:
             whole = [_comparable(x) for number, x in enumerate(grads) if x is not None and number not in shards]
             sharded.check_gradients(group, str(call), whole)
+            if self.replays:
+                group.state.settle()
             group.watch.backward_task = internals.backward_task()
 
         def done(*_: Any) -> None:

@@ -236,6 +236,11 @@ def gradient_owners(joint: torch.fx.Graph) -> list[int | None]:
     return list(map(owner, joint.output_node().meta["desc"]))
 
 
+def uncounted() -> Any:
+    """For ops that differ from call to call, which a selective checkpoint around the call must not see."""
+    return real_tensors() if torch._C._len_torch_dispatch_stack() else contextlib.nullcontext()
+
+
 def is_tracing() -> bool:
     return torch.fx.experimental.proxy_tensor.get_proxy_mode() is not None
 

@@ -127,6 +127,8 @@ class Watch:
             yield
         except internals.StopRecomputation:  # a checkpoint has what it needs, after the graph has run
             raise
+        except RankMismatchError:  # all ranks raise it, after the same collective
+            raise
         except BaseException as error:
             self._progress.interruption = f"raised {roll_call.describe(error)}"
             raise

@@ -19,7 +19,7 @@ SHAPE = 2, 3, 150
 
 @pytest.fixture(params=[False, True], ids=["ops", "fused"], autouse=True)
 def _either_way(request, monkeypatch):
-    monkeypatch.setattr(copies, "is_fused", lambda device: request.param)
+    monkeypatch.setattr(copies, "is_fused", lambda x: request.param)
 
 
 def span(size):
@@ -138,5 +138,5 @@ def test_checksums_see_the_order_of_chunks_and_are_the_same_on_any_device(monkey
     x = torch.randn(2, checksum.CHUNK, device=DEVICE)
     tensors = [x, x.flip(0), x[0, 1:9] > 0]
     found = checksum.checksums(tensors).tolist()
-    monkeypatch.setattr(copies, "is_fused", lambda device: False)
+    monkeypatch.setattr(copies, "is_fused", lambda x: False)
     assert found[0] != found[1] and found == checksum.checksums([x.cpu() for x in tensors]).tolist()

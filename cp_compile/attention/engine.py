@@ -142,6 +142,8 @@ class Attention:
             deliver = _Visit.finish(visit, guests) if is_last else _Visit.finish(visit)
             visit = following
         if deliver:
+            if not plan.guests:
+                queries.totals[0].result()  # it is complete, and can be merged while the keys' results travel
             deliver()
         return queries.totals, keys.totals
 

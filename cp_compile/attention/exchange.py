@@ -14,7 +14,7 @@ from cp_compile import collectives
 from cp_compile.attention.route import Route, Runs
 from cp_compile.kernels import copies
 from cp_compile.kernels.total import Total, tokens_major
-from cp_compile.kernels.wire import Field, Packing, Parcel, Record
+from cp_compile.kernels.wire import Field, Packing, Parcel, Record, View
 
 
 class _End(NamedTuple):
@@ -22,6 +22,7 @@ class _End(NamedTuple):
 
     sizes: list[int]  # bytes by peer
     packings: list[Packing]  # by route
+    in_place: Sequence[View] = ()  # the buffers, if kernels can read them where they arrive
 
     @staticmethod
     def of(ends: Sequence[Runs], records: Sequence[Record], ranks: int, device: torch.device) -> _End:
@@ -42,7 +43,10 @@ def _ends(routes: tuple[Route, ...], records: tuple[Record, ...]) -> tuple[_End,
     first, key = routes[0], (tuple(map(id, routes)), records)
     if key not in first.messages:
         sides = [route.given for route in routes], [route.taken for route in routes]
-        first.messages[key] = [_End.of(runs, records, first.group.size, first.tokens.device) for runs in sides]
+        owner, taker = (_End.of(runs, records, first.group.size, first.tokens.device) for runs in sides)
+        if len(routes) == 1 and not first.in_sequence:
+            taker = taker._replace(in_place=records[0].views(0, first.heads, first.taken.length))
+        first.messages[key] = owner, taker
     return first.messages[key]
 
 
@@ -67,8 +71,8 @@ class Arrival:
         """By route. It waits for the message."""
         message, routes, packings = self._wait(), self._routes, self._taker.packings
         del self._wait
-        if len(routes) == 1 and not routes[0].in_sequence:  # kernels read it where it arrived
-            return [packings[0].record.views(message, 0, routes[0].heads, packings[0].rows)]
+        if self._taker.in_place:
+            return [[view.of(message) for view in self._taker.in_place]]
         buffers: list[Sequence[Tensor]] = []
         for route, packing in zip(routes, packings):
             shape = packing.record.batch, route.heads, packing.rows

@@ -45,6 +45,6 @@ def choose(
 
 
 def _is_worth_a_race(q: Tensor, tiles: Tiles) -> bool:
-    if q.dtype == torch.float64 or not torch.backends.mkldnn.is_available():
+    if tiles.work(q) * TILE**2 < matmul.FUSE_FROM or q.dtype == torch.float64:
         return False
-    return tiles.work(q) * TILE**2 >= matmul.FUSE_FROM and not torch.are_deterministic_algorithms_enabled()
+    return torch.backends.mkldnn.is_available() and not torch.are_deterministic_algorithms_enabled()

@@ -19,8 +19,8 @@ _FUSED_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 _WIDEST = 256
 
 
-def is_fused(device: torch.device) -> bool:
-    return device.type == "cuda"
+def is_fused(x: Tensor) -> bool:
+    return x.is_cuda
 
 
 def _fits(x: Tensor) -> bool:
@@ -30,7 +30,7 @@ def _fits(x: Tensor) -> bool:
 
 def _kernels(tensors: Sequence[Tensor]) -> Any:
     """The Triton versions, if they take `tensors`."""
-    fits = is_fused(tensors[0].device) and all(map(_fits, tensors))
+    fits = is_fused(tensors[0]) and all(map(_fits, tensors))
     return importlib.import_module("cp_compile.kernels.fused_copies") if fits else None  # triton is for Linux only
 
 

@@ -42,6 +42,18 @@ class Field(NamedTuple):
         return math.prod(self.shape) * self.dtype.itemsize
 
 
+class View(NamedTuple):
+    """A tensor within a message."""
+
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    offset: int
+
+    def of(self, message: Tensor) -> Tensor:
+        return message.view(self.dtype).as_strided(self.shape, self.strides, self.offset)
+
+
 class Record(NamedTuple):
     """Its fields follow one another, each as ``(batch, head, ...)``."""
 
@@ -52,14 +64,14 @@ class Record(NamedTuple):
         """`heads` is a number or an array."""
         return sum(padded(self.batch * heads * field.nbytes) for field in self.fields)
 
-    def views(self, message: Tensor, offset: int, heads: int, rows: int) -> list[Tensor]:
+    def views(self, offset: int, heads: int, rows: int) -> list[View]:
         """The tensors of `rows` records, from the byte `offset` on."""
         views, size = [], self.nbytes(heads)
         for field in self.fields:
             item, width = field.dtype.itemsize, math.prod(field.shape)
             inner = [math.prod(field.shape[dim + 1 :]) for dim in range(len(field.shape))]
             shape, strides = (self.batch, heads, rows, *field.shape), (heads * width, width, size // item, *inner)
-            views.append(message.view(field.dtype).as_strided(shape, strides, offset // item))
+            views.append(View(field.dtype, shape, strides, offset // item))
             offset += padded(self.batch * heads * width * item)
         return views
 
@@ -74,9 +86,11 @@ class Piece(NamedTuple):
 
     def within(self, wholes: Sequence[Tensor]) -> list[Tensor]:
         """The same box of `wholes`."""
-        starts, sizes = (self.batch, self.head, self.row), self.tensors[0].shape
-        box = tuple(slice(start, start + size) for start, size in zip(starts, sizes))
-        return [x[box] for x in wholes]
+        box = list(wholes)
+        for dim, (start, size) in enumerate(zip((self.batch, self.head, self.row), self.tensors[0].shape)):
+            if size < box[0].shape[dim]:
+                box = [x.narrow(dim, start, size) for x in box]
+        return box
 
 
 @dataclass(frozen=True, eq=False)
@@ -90,8 +104,13 @@ class Packing:
     device: torch.device
 
     def pieces(self, message: Tensor) -> Iterator[Piece]:
-        for row, rows, head, heads, offset in self.runs.tolist():
-            yield Piece(self.record.views(message, offset, heads, rows), 0, head, row)
+        for views, head, row in self._views:
+            yield Piece([view.of(message) for view in views], 0, head, row)
+
+    @functools.cached_property
+    def _views(self) -> list[tuple[list[View], int, int]]:
+        runs = self.runs.tolist()
+        return [(self.record.views(offset, heads, rows), head, row) for row, rows, head, heads, offset in runs]
 
     @functools.cached_property
     def table(self) -> Tensor:
