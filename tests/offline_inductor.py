@@ -94,10 +94,11 @@ class _Compiled(BaseException):
     pass
 
 
-def compile_for_h100(build, ranks):
+def compile_for_h100(build, ranks, **how):
     """The code and the kernels of rank 0, by pass.
 
     `build(device)` returns a program and its arguments. It runs on fake tensors, so they take no memory.
+    `how` goes to the backend.
     """
     passes = {}
 
@@ -110,7 +111,7 @@ def compile_for_h100(build, ranks):
         return compiled
 
     def compile_and_stop(module, inputs):
-        backend(module, inputs)
+        backend(module, inputs, **how)
         raise _Compiled
 
     with FakeTensorMode():

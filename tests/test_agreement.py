@@ -4,10 +4,11 @@ import pytest
 import torch
 import torch.nn.functional as F
 from models import GPT, tokens
-from oracle import cp
+from oracle import cp, relative_error
 from ranks import group
 
 import cp_compile
+from cp_compile import compiler
 
 
 def _disagree(what):
@@ -56,8 +57,9 @@ def _disagree(what):
         ("seed", ["generators", "manual_seed"]),
     ],
 )
-def test_every_rank_raises(pool, what, words):
-    first, *others = pool.run(3, _disagree, what)
+@pytest.mark.parametrize("ranks", ["pool", "queued"])
+def test_every_rank_raises(request, ranks, what, words):
+    first, *others = request.getfixturevalue(ranks).run(3, _disagree, what)
     assert others == [first] * 2
     assert all(word in first for word in words), first
 
@@ -74,6 +76,46 @@ def test_a_loss_scaled_differently_is_caught(pool):
     assert pool.run(2, _scaled_loss) == [None, None]
 
 
+def _rounded(dtype):
+    """As if each rank had timed its own kernel for the code ahead of the graph."""
+    x, weight = torch.randn(1, 2, 24, 8).to(dtype), torch.nn.Parameter(torch.randn(8, 8).to(dtype))
+    program = cp(lambda x, weight: F.scaled_dot_product_attention(x @ weight, x, x), outputs="full")
+    mine = x.nextafter(x * 2) if group().rank() else x
+    assert relative_error(program(mine, weight).detach(), program(x, weight).detach()) < 8 * torch.finfo(dtype).eps
+    mine = x.clone()
+    mine[0, 1, 2, 3] += 0.25 * group().rank()
+    with pytest.raises(cp_compile.RankMismatchError, match="input"):
+        program(mine, weight)
+    with pytest.raises(cp_compile.RankMismatchError, match="parameter"):
+        program(x, torch.nn.Parameter(weight.detach().nextafter(weight.detach() * (1 + group().rank()))))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_inputs_may_differ_by_rounding_and_parameters_may_not(queued, dtype):
+    queued.run(2, _rounded, dtype)
+
+
+def test_inductor_does_not_time_its_sums_unless_asked_to():
+    assert compiler.alike_on_all_ranks({}) == {"deterministic": True}
+    for options in ({"max_autotune": True}, {"deterministic": False}):
+        assert compiler.alike_on_all_ranks(options) == options
+
+
+def _random_mask():
+    def program(x):
+        document = (torch.rand(600) < 0.01).cumsum(0)
+        return F.scaled_dot_product_attention(x, x, x, document[:, None] == document)
+
+    x = torch.randn(1, 1, 600, 4)
+    torch.manual_seed(group().rank())
+    with pytest.raises(cp_compile.RankMismatchError, match=r"behind a mask.*manual_seed"):
+        cp(program)(x)
+
+
+def test_masks_that_differ_are_caught_before_they_shape_a_message(queued):
+    queued.run(2, _random_mask)
+
+
 def _unused_generators():
     model, ids = GPT(layers=1), tokens(24)
     torch.manual_seed(group().rank())
@@ -84,22 +126,22 @@ def test_generators_may_differ_if_the_model_draws_nothing(pool):
     pool.run(2, _unused_generators)
 
 
-def _dropout(compiler):
+def _dropout(name):
     def program(x):
         y = F.scaled_dot_product_attention(x, x, x)
         return F.dropout(y * 0 + x, 0.5)
 
     x = torch.ones(1, 2, 32, 64, requires_grad=True)
-    out = cp(program, compiler=compiler)(x)
+    out = cp(program, compiler=name)(x)
     out.backward(torch.ones(x.shape))
     local = out.local.detach()
     torch.testing.assert_close(x.grad, cp_compile.full(out))  # the backward pass used the same mask
     return local.tolist(), torch.rand(3).tolist()
 
 
-@pytest.mark.parametrize("compiler", ["eager", "inductor"])
-def test_dropout_differs_across_shards_and_keeps_generators_in_step(pool, compiler):
-    (first, next_first), (second, next_second) = pool.run(2, _dropout, compiler)
+@pytest.mark.parametrize("name", ["eager", "inductor"])
+def test_dropout_differs_across_shards_and_keeps_generators_in_step(pool, name):
+    (first, next_first), (second, next_second) = pool.run(2, _dropout, name)
     kept = torch.tensor([first, second]) > 0
     assert 0.45 < kept.float().mean() < 0.55
     assert 0.45 < (kept[0] == kept[1]).float().mean() < 0.55

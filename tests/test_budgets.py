@@ -6,6 +6,7 @@ import counts
 import like_nccl
 import pytest
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 from models import causal_lm, packed_batch
 from oracle import assert_close, cp, recording
@@ -66,9 +67,11 @@ def _steady_step(wrapper, layers):
     return waits[1] - waits[0], like_nccl.device.waits - waits[1], sums.call_count
 
 
-@pytest.mark.parametrize("wrapper", [None, "blocks", "fsdp", "ddp"])
-def test_a_steady_step_waits_once_in_each_pass(queued, wrapper):
-    print(wrapper, queued.run(2, _steady_step, wrapper, 4))
+@pytest.mark.parametrize(("wrapper", "readings"), [(None, 1), ("blocks", 1), ("fsdp", 2), ("ddp", 3)])
+def test_a_steady_step_waits_for_each_new_input_and_never_for_a_layer(queued, wrapper, readings):
+    """The wrappers cut the graph so that the labels, and under DDP the mask, come to a later piece than the rest."""
+    for forward, backward, launches in queued.run(2, _steady_step, wrapper, 4):
+        assert (forward, backward) == (readings, 1) and launches <= readings + 2
 
 
 def _refilled():
@@ -87,3 +90,19 @@ def _refilled():
 
 def test_a_mask_is_read_again_at_each_step(queued):
     queued.run(2, _refilled)
+
+
+def _stuck_device():
+    """Rank 1's device never gets to its checksums, as if it stood in a collective."""
+    pair = dist.new_group([0, 1], use_local_synchronization=True)
+    program = cp(lambda x: F.scaled_dot_product_attention(x, x, x).sum(), mesh=pair, timeout=1)
+    program(torch.randn(1, 1, 16, 4))
+    with (
+        mock.patch.object(like_nccl.Event, "query", lambda event: pair.rank() == 0),
+        pytest.raises(cp_compile.RankFailureError, match="after 1 s"),
+    ):
+        program(torch.randn(1, 1, 16, 4))
+
+
+def test_a_wait_for_the_device_is_watched(queued):
+    queued.run(2, _stuck_device)

@@ -52,13 +52,25 @@ def dropout(device):
     return program, torch.empty(32, HEADS, LENGTH, WIDTH, dtype=torch.bfloat16, device=device, requires_grad=True)
 
 
+def two_masks(device):
+    def program(x, document):
+        for _ in range(2):
+            x = F.scaled_dot_product_attention(x, x, x, is_causal=True).sin()
+        return F.scaled_dot_product_attention(x, x, x, document[:, None] == document).sum()
+
+    x = torch.empty(1, 2, 1024, WIDTH, dtype=torch.bfloat16, device=device, requires_grad=True)
+    return program, x, torch.empty(1024, dtype=torch.int64, device=device)
+
+
 PROGRAMS = {"llama": llama, "dropout": dropout}
 
 
 def main():
     from offline_inductor import compile_for_h100
 
-    print(json.dumps({name: compile_for_h100(build, RANKS) for name, build in PROGRAMS.items()}))
+    found = {name: compile_for_h100(build, RANKS) for name, build in PROGRAMS.items()}
+    found["replayed"] = compile_for_h100(two_masks, RANKS, mode="reduce-overhead")
+    print(json.dumps(found))
 
 
 @pytest.fixture(scope="module")
@@ -126,6 +138,17 @@ def test_only_one_number_per_token_is_held_for_the_whole_sequence(found, name):
     shapes = [shape for shape, _ in allocations(compiled)]
     assert (SHARD, MLP) in shapes
     assert all(math.prod(shape) == LENGTH for shape in shapes if LENGTH in shape)
+
+
+@pytest.mark.parametrize(("name", "op"), [("forward", "attention"), ("backward", "attention_backward")])
+def test_one_cuda_graph_holds_all_attention_whose_plan_is_fixed(found, name, op):
+    def calls(code):
+        return re.findall(rf"= torch\.ops\.cp_compile\.{op}\.(\w+)\(", code)
+
+    compiled = found["replayed"][name]
+    graphs = compiled["code"].split("def call(")[0].split("def partition_")[1:]
+    assert list(filter(None, map(calls, graphs))) == [["replayable"] * 2]
+    assert calls(wrapper(compiled)) == ["default"]
 
 
 def drawing_kernel(compiled):

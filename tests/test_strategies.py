@@ -14,6 +14,7 @@ from torch._dynamo.utils import counters
 from torch.distributed.device_mesh import DeviceMesh
 
 from cp_compile import explain
+from cp_compile.kernels import copies
 
 PROGRAMS = {
     "none": lambda q, k, v, data: F.scaled_dot_product_attention(q, k, v, enable_gqa=True),
@@ -136,3 +137,14 @@ def test_sparse_masks_send_little_and_stay_balanced(ranks, mask, share):
     (call,) = explain(program, q, k, k, torch.bucketize(torch.arange(length), stops), world_size=ranks).attention
     assert np.mean(call.bytes_sent) <= share * (ranks - 1) * 8192 * 8 * 2 * 128 * 2
     assert call.imbalance <= 1.1
+
+
+def _as_on_a_gpu(strategy):
+    with mock.patch.object(copies, "is_fused", lambda x: True):
+        _run("documents", 150, {"heads": 6, "kv_heads": 2, "batch": 2}, strategy=strategy, kernel="triton")
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="the ranks use the CPU, and so the interpreter")
+@pytest.mark.parametrize(("strategy", "ranks"), [("ring", 3), ("all_to_all", 4)])
+def test_with_the_triton_kernels_for_tiles_and_copies(queued, strategy, ranks):
+    queued.run(ranks, _as_on_a_gpu, strategy)
