@@ -167,7 +167,7 @@ def _compare_details(group: Group, facts: Facts) -> None:
                 f"{subject} is {outlines[0]} on rank 0 but {outlines[rank]} on rank {rank}. {_FIXES[kind]}"
             )
         rank = _first_unlike(values)
-        if rank and kind != "parameter" and facts[key].tensor.is_floating_point():
+        if rank and facts[key].tensor.is_floating_point():
             rank = _first_beyond_rounding(group, facts[key])
         if rank:
             raise RankMismatchError(f"{subject} has different values on rank 0 and rank {rank}. {_FIXES[kind]}")

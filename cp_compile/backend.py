@@ -66,7 +66,6 @@ def backend(
         )
 
     job = Job(module, list(inputs), settings, group, ranks_per_node)
-    theirs = compiler.alike_on_all_ranks(theirs) if device.type != "cpu" and group.size > 1 else theirs
     replays = settings.compiler == "inductor" and compiler.is_set("triton.cudagraphs", theirs) and group.can_be_captured
     if job.is_parallel and averaging.is_offered(group):
         job.defer_sums()

@@ -46,15 +46,6 @@ def is_set(option: str, options: dict[str, Any]) -> bool:
     return bool(options.get(option, operator.attrgetter(option)(internals.inductor_config)))
 
 
-def alike_on_all_ranks(options: dict[str, Any]) -> dict[str, Any]:
-    """Keep each rank from timing its own way to sum, unless the user asks for that.
-
-    A weight that only replicated values reach would get gradients that differ in their last bits, and drift apart.
-    """
-    is_tuned = any(is_set(name, options) for name in ("max_autotune", "max_autotune_gemm", "coordinate_descent_tuning"))
-    return options if is_tuned else {"deterministic": True} | options
-
-
 def with_inductor(
     module: GraphModule, inputs: Sequence[Any], run: JointPass, key: str, options: dict[str, Any]
 ) -> Callable[..., Any]:

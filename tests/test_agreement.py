@@ -8,7 +8,6 @@ from oracle import cp, relative_error
 from ranks import group
 
 import cp_compile
-from cp_compile import compiler
 
 
 def _disagree(what):
@@ -87,18 +86,12 @@ def _rounded(dtype):
     with pytest.raises(cp_compile.RankMismatchError, match="input"):
         program(mine, weight)
     with pytest.raises(cp_compile.RankMismatchError, match="parameter"):
-        program(x, torch.nn.Parameter(weight.detach().nextafter(weight.detach() * (1 + group().rank()))))
+        program(x, torch.nn.Parameter(weight.detach() * (1 + group().rank() / 8)))
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
-def test_inputs_may_differ_by_rounding_and_parameters_may_not(queued, dtype):
+def test_inputs_may_differ_by_rounding_and_no_more(queued, dtype):
     queued.run(2, _rounded, dtype)
-
-
-def test_inductor_does_not_time_its_sums_unless_asked_to():
-    assert compiler.alike_on_all_ranks({}) == {"deterministic": True}
-    for options in ({"max_autotune": True}, {"deterministic": False}):
-        assert compiler.alike_on_all_ranks(options) == options
 
 
 def _random_mask():
