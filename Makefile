@@ -8,13 +8,16 @@ PYTHON := $(VENV)/bin/python
 LAUNCH := $(PYTHON) -m torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc-per-node $(RANKS)
 export GLOO_SOCKET_IFNAME ?= $(if $(filter Darwin,$(shell uname)),lo0,lo)
 
-.PHONY: demo test smoke lint bench zoo gpu gpu-test gpu-bench
+.PHONY: demo test test-all smoke lint bench zoo gpu gpu-test gpu-bench
 
 demo: $(VENV)/installed
 	OMP_NUM_THREADS=1 $(LAUNCH) examples/demo.py
 
 test: $(VENV)/installed
-	$(PYTHON) -m pytest
+	$(PYTHON) -m pytest -m 'not slow'
+
+test-all: test
+	$(PYTHON) -m pytest -m slow
 
 lint: $(VENV)/installed
 	$(PYTHON) -m ruff check

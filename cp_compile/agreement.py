@@ -22,13 +22,16 @@ from cp_compile.torch_internals import uncounted
 _SAME_BATCH = (
     "Every rank of a context-parallel group must pass the same, whole batch. Do not shard it, and replace a "
     "DistributedSampler by cp_compile.sampler. To add data parallelism, pass the group's ranks as the option 'mesh'."
+    " If the input is drawn at random, call torch.manual_seed with one seed on all ranks. If it is uninitialised, as "
+    "in pipelining's trial run, fill it, or give each stage its input_args and output_args."
 )
 _FIXES = {
     "step": "Every rank must make the same compiled calls, backward passes and gathers, in the same order.",
+    "module": "Every rank must call the same blocks. If they are picked at random, as in LayerDrop, use one seed.",
     "input": _SAME_BATCH,
     "parameter": "Call torch.manual_seed with one seed before building the model, or load one checkpoint on all ranks.",
     "gradient": "What follows the compiled call, such as the loss and its labels, must be the same on every rank too.",
-    "program": "Every rank must compile the same model with the same settings, and take the same branches.",
+    "program": "Every rank must compile the same model with the same settings and autocast, on the same branches.",
     "data": "It comes from random numbers or from rounding. Call torch.manual_seed with one seed, or pass it as input.",
 }
 #: Kernels that each rank picked by timing round differently. Floats may differ by so many times their type's epsilon.
@@ -161,7 +164,7 @@ def _compare_details(group: Group, facts: Facts) -> None:
         (kind, name, *_), (outlines, values) = key, zip(*(each[key] for each in everyone))
         subject = f"cp_compile: the {kind} {name}".strip()
         if rank := _first_unlike(outlines):
-            if kind == "data":
+            if kind in ("data", "module"):
                 raise RankMismatchError(f"{subject} differs between rank 0 and rank {rank}. {_FIXES[kind]}")
             raise RankMismatchError(
                 f"{subject} is {outlines[0]} on rank 0 but {outlines[rank]} on rank {rank}. {_FIXES[kind]}"

@@ -118,6 +118,7 @@ class _Average(torch.autograd.Function):
         return tuple(x.detach() for x in parameters)
 
     @staticmethod
+    @torch.compiler.disable
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Any, ...]:
         means = list(grads)
         for number, (grad, is_ours) in enumerate(zip(grads, ctx.left_to_us())):

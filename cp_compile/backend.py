@@ -48,6 +48,11 @@ def backend(
     options: dict[str, Any] | None = None,
     **_: Any,
 ) -> Callable[..., Any]:
+    if internals.is_compiling_autograd():
+        raise NotImplementedError(
+            "cp_compile compiles the backward pass together with the forward pass, so it cannot work under compiled "
+            "autograd. Set torch._dynamo.config.compiled_autograd = False."
+        )
     ours, theirs = _split_options(mode, options or {})
     settings = settings_for(module, ours)
     device = device_of(module.graph)
@@ -72,6 +77,7 @@ def backend(
     formulas = job.return_formulas()
     program, first_look = job.fingerprint() if job.is_parallel else 0, job.pipeline()
     if job.is_parallel:
+        internals.allow_guards_on_marked_sizes()
         # A first trace, forward only, finds the sharded outputs. It also reports fallbacks when the caches are warm.
         with boundaries.probed_outputs(module, forward_only=True):
             compiler.inspect(module, job.inputs, lambda joint: _run(first_look, joint, job, until="propagate"))

@@ -222,7 +222,9 @@ def reshard(group: Group, local: Tensor, source: Shard, target: Shard) -> Tensor
 
 def reduced_dtype(dtype: torch.dtype) -> torch.dtype:
     """Half precision is summed in float32, so that the error does not grow with the ranks."""
-    return torch.promote_types(dtype, torch.float32 if dtype.is_floating_point else torch.int64)
+    if dtype.is_floating_point:
+        return torch.float64 if dtype == torch.float64 else torch.float32
+    return torch.promote_types(dtype, torch.int64)
 
 
 def pack(tensors: Sequence[Tensor]) -> Tensor:

@@ -5,10 +5,12 @@ from __future__ import annotations
 import functools
 import weakref
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import torch.distributed as dist
 from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
 
 from cp_compile import roll_call
 from cp_compile import torch_internals as internals
@@ -26,6 +28,15 @@ def backends_of(group: dist.ProcessGroup) -> dict[str, str]:
     return dict(pair.split(":") for pair in dist.get_backend_config(group).split(","))  # type: ignore[misc]
 
 
+@dataclass
+class History:
+    """Of a parameter or a buffer."""
+
+    first_check: int  # which tells it from the same parameter of another block
+    version: int
+    calls: int = 0
+
+
 class GroupState:
     def __init__(self, group: dist.ProcessGroup) -> None:
         self.watch, self.backends = Watch(group), backends_of(group)
@@ -37,8 +48,8 @@ class GroupState:
         self.precondition: Callable[[], None] | None = None
         #: Facts whose checksums were still on a device when the ranks compared the rest.
         self.unverified: dict[Any, Any] = {}
-        #: The autograd task in which the ranks last compared notes.
-        self.checked_task: int | None = None
+        #: A `History` for each parameter and buffer.
+        self.histories = WeakIdKeyDictionary()
         #: The device types for which the ranks have set up their connections. Gloo does so when it is made.
         self.connected = {device for device, backend in self.backends.items() if backend == "gloo"}
         self.ledger = Ledger()

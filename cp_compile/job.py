@@ -163,6 +163,6 @@ class Job:
             if x.op != "placeholder"
         ]
         text = re.sub(r"index=\d+|cuda:\d+|0x[0-9a-f]+", "", repr(calls))
-        return fingerprint(
-            (text, bool(self.averaged), self.settings.outputs, self.settings.compiler, compiler.source_hash())
-        )
+        dtypes = [value(x).dtype for x in nodes if is_tensor(x)]  # as autocast has made them
+        settings = bool(self.averaged), self.settings.outputs, self.settings.compiler, self.settings.chunk_logits
+        return fingerprint((text, dtypes, settings, internals.partitioner_settings(), compiler.source_hash()))

@@ -10,16 +10,21 @@ import torch
 from torch import Tensor
 
 from cp_compile import torch_internals as internals
+from cp_compile.checksum import checksums
 from cp_compile.layout import Size, dim_order
 from cp_compile.torch_internals import pytree
 
 aten = torch.ops.aten
+_NO_MEMORY = "cp_compile: this tensor has no memory of its own to read. Pass cp_compile.full(tensor) in its place."
+#: Dynamo would compile the methods that eager code reaches after a graph break.
+untraced = torch.compiler.disable
 
 
 class LazyTensor(Tensor):
     """Aliases share `_contents`: a dataclass with the tensor `data`, which is the value itself once `is_whole`.
 
-    Its `like` has the dtype, the device and the order in memory.
+    Its `like` has the dtype, the device and the order in memory. Its `lent` is the checksum that the whole tensor had
+    when a view of it was first handed out.
     """
 
     _contents: Any
@@ -34,6 +39,7 @@ class LazyTensor(Tensor):
                 strides[dim], step = step, step * shape[dim]
         self = internals.make_wrapper_subclass(cls, shape, strides, dtype=data.dtype, device=data.device)
         self._contents = contents
+        internals.forbid_raw_access(self, _NO_MEMORY)
         return self
 
     def __init__(self, *_: Any) -> None:
@@ -41,6 +47,7 @@ class LazyTensor(Tensor):
 
     @property
     def _stored(self) -> Tensor:
+        self._notice_writes()
         return self._contents.data
 
     def _whole(self) -> Tensor:
@@ -61,7 +68,20 @@ class LazyTensor(Tensor):
         contents = self._contents
         contents.data, contents.is_whole = self._whole(), True
 
+    def _lend(self) -> Tensor:
+        """The whole tensor, for a view. Only a write makes it the value, since one rank alone may read."""
+        contents, whole = self._contents, self._whole()
+        if contents.lent is None and not contents.is_whole:
+            contents.lent = _checksum(whole)
+        return whole
+
+    def _notice_writes(self) -> None:
+        contents = self._contents
+        if contents.lent is not None and not contents.is_whole and _checksum(self._whole()) != contents.lent:
+            self._become_whole()
+
     @classmethod
+    @untraced
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs, first = kwargs or {}, args[0] if args else None
         if isinstance(first, LazyTensor):
@@ -76,7 +96,7 @@ class LazyTensor(Tensor):
                 return internals.return_and_correct_aliasing(op, args, kwargs, first)
         if op.namespace == "c10d":  # collectives write to their operands, though their schemas do not say so
             pytree.tree_map_only(LazyTensor, LazyTensor._become_whole, args)
-        wholes = {id(x): x._whole() for x in pytree.tree_leaves((args, kwargs)) if isinstance(x, LazyTensor)}
+        wholes = {id(x): x._whole_like_self() for x in pytree.tree_leaves((args, kwargs)) if isinstance(x, LazyTensor)}
         plain_args, plain_kwargs = pytree.tree_map_only(LazyTensor, lambda x: wholes[id(x)], (args, kwargs))
         result = op(*plain_args, **plain_kwargs)
         for formal, given in itertools.zip_longest(internals.schema(op).arguments, args):
@@ -85,10 +105,17 @@ class LazyTensor(Tensor):
                     result = x._was_aliased(wholes[id(x)], formal.alias_info.is_write, result)
         return result
 
+    def _whole_like_self(self) -> Tensor:
+        """A view of an ordinary tensor must be one too, also under inference mode."""
+        if self.is_inference() or not torch.is_inference_mode_enabled():
+            return self._whole()
+        with torch.inference_mode(False), torch.no_grad():
+            return self._whole()
+
     def _was_aliased(self, whole: Tensor, is_write: bool, result: Any) -> Any:
         contents = self._contents
         if not internals.is_fake(whole):
-            self._become_whole()
+            self._become_whole() if is_write else self._lend()
         elif is_write and not contents.is_whole:
             self._write_back(whole)
         return self if is_write and result is whole else result
@@ -101,24 +128,46 @@ class LazyTensor(Tensor):
     def _plain(self) -> Tensor:
         return self._whole().detach().requires_grad_(self.requires_grad)
 
-    def _shared(self) -> Tensor:
-        self._become_whole()
-        return self._plain()
-
+    @untraced
     def numpy(self, *, force: bool = False) -> Any:
-        return self._shared().numpy(force=force)
+        self._lend()
+        return self._plain().numpy(force=force)
 
+    @untraced
+    def data_ptr(self) -> int:
+        return 0 if internals.is_fake(self) else self._lend().data_ptr()
+
+    @untraced
     def tolist(self) -> Any:
         return self._plain().tolist()
 
+    @untraced
     def __dlpack__(self, **kwargs: Any) -> Any:
-        return self._shared().__dlpack__(**kwargs)
+        self._lend()
+        return self._plain().__dlpack__(**kwargs)
 
+    @untraced
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self._plain().__reduce_ex__(protocol)
 
+    @untraced
     def __deepcopy__(self, memo: Any) -> Tensor:
         return copy.deepcopy(self._plain(), memo)
+
+    @untraced
+    def __setattr__(self, name: str, value: Any) -> None:
+        """Torch would give the wrapper the memory of a new ``data``, which nothing here reads."""
+        if name != "data":
+            return super().__setattr__(name, value)
+        whole = value._lend() if isinstance(value, LazyTensor) else value.detach()
+        Tensor.data.__set__(self, whole)  # type: ignore[attr-defined]
+        self._contents = copy.copy(self._contents)
+        self._contents.data, self._contents.is_whole = whole, True
+
+
+def _checksum(whole: Tensor) -> int:
+    with internals.real_tensors():
+        return int(checksums([whole]))
 
 
 def _is_same_shape(x: Tensor, shape: list[Size]) -> bool:

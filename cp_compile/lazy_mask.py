@@ -12,7 +12,7 @@ from torch import Tensor
 from cp_compile import expr
 from cp_compile import torch_internals as internals
 from cp_compile.layout import Size
-from cp_compile.lazy import LazyTensor
+from cp_compile.lazy import LazyTensor, untraced
 
 #: The variable that runs along each dimension, from the last.
 VARIABLES = (expr.KV, expr.Q, expr.H, expr.B)
@@ -25,6 +25,7 @@ class Recipe:
     operands: Sequence[Tensor]
     is_whole: bool = False
     built: Tensor | None = None
+    lent: int | None = None
 
     @property
     def like(self) -> Tensor:
@@ -62,14 +63,12 @@ class LazyMask(LazyTensor):
             recipe.built = None if internals.is_fake(whole) else whole
         return whole
 
-    def data_ptr(self) -> int:
-        return self._whole().data_ptr()
-
     def _write_back(self, whole: Tensor) -> None:
         if internals.is_tracing():
             raise RuntimeError('cp_compile: only backend="cp" can write to this mask. Pass it cp_compile.full(mask).')
 
     def __tensor_flatten__(self) -> tuple[list[str], Any]:
+        self._notice_writes()
         recipe = self._contents
         names = [f"_operand_{number}" for number in range(len(recipe.operands))]
         return ["_stored", *names], (recipe.formula, recipe.is_whole)
@@ -79,6 +78,7 @@ class LazyMask(LazyTensor):
         operands = [tensors[f"_operand_{number}"] for number in range(len(tensors) - 1)]
         return LazyMask(Recipe(tensors["_stored"], metadata[0], operands, metadata[1]), shape, strides)
 
+    @untraced
     def __repr__(self) -> str:  # type: ignore[override]
         return repr(self._whole())
 

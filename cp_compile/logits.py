@@ -14,6 +14,7 @@ from cp_compile import collectives, sharded
 from cp_compile import torch_internals as internals
 from cp_compile.agreement import verify
 from cp_compile.borrowed import Borrowed
+from cp_compile.lazy import untraced
 from cp_compile.sharded import Contents, ShardedTensor
 
 
@@ -70,11 +71,12 @@ class _Logits(torch.autograd.Function):
         return ShardedTensor(contents, (*whole.shape[:-1], len(weights[0])))
 
     @staticmethod
+    @untraced
     def backward(ctx: Any, grad: Tensor | None) -> tuple[Any, ...]:
         if grad is None:
             return (None,) * len(ctx.needs_input_grad)
         local, group = ctx.place.local_gradient(grad), ctx.place.group
-        sharded.check_gradients(group, ctx.place.identity, [])
+        sharded.check_gradients(group, ctx.place.identity, {})
         with torch.enable_grad():
             leaves = [x.detach().requires_grad_() for x in ctx.inputs()]
             hidden, *partial = torch.autograd.grad(ctx.head.run(*leaves), leaves, local)

@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
-from torch.utils.weak import WeakIdKeyDictionary
+from torch import Tensor, nn
 
 from cp_compile import averaging, lazy, lazy_mask, logits, sharded
 from cp_compile import torch_internals as internals
 from cp_compile.agreement import Agreement, fingerprint, verify
 from cp_compile.collectives import Group
+from cp_compile.group_state import History
 from cp_compile.options import Settings
 from cp_compile.passes.boundaries import Edge
 from cp_compile.passes.crossing_masks import Formula
@@ -45,8 +45,6 @@ class CompiledGraph:
     settings: Settings
     #: Whether CUDA graphs run its collectives, with no Python ahead of them.
     replays: bool
-    #: For each parameter: the calls it has been in, and its version at the last.
-    _history: WeakIdKeyDictionary = field(default_factory=WeakIdKeyDictionary)
 
     @torch.compiler.disable
     def __call__(self, *args: Any) -> Sequence[Any]:
@@ -78,6 +76,7 @@ class CompiledGraph:
                 plain[number] = x
         if self.replays:
             self.group.state.settle()
+        first_node = internals.next_node()
         with watch.forward_pass():
             outputs = list(self.compiled(*plain))
         # Shards go on to another graph or to a gather, either of which verifies before anything whole is seen.
@@ -85,52 +84,54 @@ class CompiledGraph:
         for number, x in enumerate(outputs):
             if type(x) is Tensor and number not in self.edges:
                 self.group.state.ledger.vouch(x, fingerprint((agreement.number, number)))
-        self._watch_backward(outputs, agreement.number)
+        if node := internals.compiled_backward([*outputs, *plain], first_node):
+            self._watch_backward(node, outputs, agreement.number)
         return outputs, agreement.number
 
     def _agree(self, args: Sequence[Any], has_hooks: bool) -> Agreement:
-        """Inputs are compared at every step. Parameters are at their calls 1, 2, 4, 8 and so on, and
-        whenever the ranks have written to them a different number of times."""
+        """Inputs, and buffers that have been written to, are compared at every step. Parameters are at their calls 1,
+        2, 4, 8 and so on, and whenever the ranks have written to them a different number of times."""
         facts: dict[tuple[str, str], Any] = {("step", ""): "a compiled call", ("program", "hash"): self.program}
         unchanged: dict[tuple[str, str], Any] = {}
-        writes, state = 0, []
+        state, writes, first_checks = self.group.state, 0, []
         for x, formal in zip(args, self.signature):
             if formal.is_state and isinstance(x, Tensor):
-                calls, version = self._history.get(x, (0, internals.version(x)))
-                self._history[x] = calls + 1, internals.version(x)
-                writes += internals.version(x) - version
-                state.append(id(x))
-                is_due = (calls + 1).bit_count() == 1
+                version = internals.version(x)
+                history = state.histories.get(x) or state.histories.setdefault(x, History(state.checks, version))
+                written, history.version, history.calls = version - history.version, version, history.calls + 1
+                is_due = history.calls.bit_count() == 1 or (written and not isinstance(x, nn.Parameter))
                 (facts if is_due else unchanged)["parameter", formal.name] = _comparable(x)
+                writes += written
+                first_checks.append(history.first_check)
             elif formal.stays_formula:
                 facts |= {("input", f"{formal.name}, part {i},"): part for i, part in enumerate(_extras(x, formal))}
             else:
                 facts["input", formal.name] = _comparable(x)
+        facts["module", ""] = module = fingerprint(first_checks)
         takes_shards = any(formal.stays_sharded for formal in self.signature)
-        begins_step = self.group.state.ledger.begin_call((self.program, *state[:1]), takes_shards)
-        is_urgent = begins_step or len(unchanged) < len(state)  # FSDP2 frees parameters after the call
+        begins_step = state.ledger.begin_call((self.program, module), takes_shards)
+        is_urgent = begins_step or len(unchanged) < len(first_checks)  # FSDP2 frees parameters after the call
         return Agreement(self.group, facts, self.device, unchanged, writes, has_hooks, is_urgent)
 
-    def _watch_backward(self, outputs: Sequence[Any], call: int) -> None:
-        """Have the graph's backward compare the gradients of the outputs that are whole, and say when it is done."""
-        nodes = {number: x.grad_fn for number, x in enumerate(outputs) if isinstance(x, Tensor) and x.grad_fn}
-        node = next((node for node in nodes.values() if node.name() == "CompiledFunctionBackward"), None)
-        shards, group = {outputs[number].output_nr for number in self.edges if number in nodes}, self.group
+    def _watch_backward(self, node: Any, outputs: Sequence[Any], call: int) -> None:
+        """Have the graph's backward compare its upstream gradients, and say when it is done."""
+        shards, group = {outputs[i].output_nr for i in self.edges if outputs[i].grad_fn is node}, self.group
 
+        @torch.compiler.disable
         def check(grads: Sequence[Tensor | None]) -> None:
-            whole = [_comparable(x) for number, x in enumerate(grads) if x is not None and number not in shards]
-            sharded.check_gradients(group, str(call), whole)
+            given = {i: "a shard" if i in shards else _comparable(x) for i, x in enumerate(grads) if x is not None}
+            sharded.check_gradients(group, str(call), given)
             if self.replays:
                 group.state.settle()
             group.watch.backward_task = internals.backward_task()
 
+        @torch.compiler.disable
         def done(*_: Any) -> None:
             group.watch.backward_task = None
             verify(group)
 
-        if node:
-            node.register_prehook(check)
-            node.register_hook(done)
+        node.register_prehook(check)
+        node.register_hook(done)
 
 
 def _unwrapped(x: Any, formal: Input) -> Tensor:
@@ -149,7 +150,8 @@ def _extras(x: Any, formal: Input) -> Sequence[Any]:
 def _comparable(x: Any) -> Any:
     """What all ranks of the group must have in common."""
     if isinstance(x, sharded.ShardedTensor):
-        return tuple(x.shape), x.dtype
+        contents = x._contents
+        return x._stored if contents.is_whole else f"a shard of result {contents.identity}, of shape {tuple(x.shape)}"
     if isinstance(x, lazy.LazyTensor):
         return x._whole()
     if isinstance(x, Tensor) and internals.is_foreign_subclass(x):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
@@ -14,7 +14,7 @@ from cp_compile import torch_internals as internals
 from cp_compile.agreement import Agreement, verify
 from cp_compile.collectives import Group
 from cp_compile.layout import Shard, dim_order
-from cp_compile.lazy import LazyTensor
+from cp_compile.lazy import LazyTensor, untraced
 from cp_compile.mesh import find_group
 from cp_compile.passes.boundaries import Edge
 from cp_compile.torch_internals import pytree
@@ -54,6 +54,7 @@ class Contents:
     timeout: float
     is_whole: bool = False
     gathered: Tensor | None = None
+    lent: int | None = None
 
     @property
     def like(self) -> Tensor:
@@ -64,7 +65,7 @@ class ShardedTensor(LazyTensor):
     """A tensor of the global shape, of which each rank stores its own tokens.
 
     A graph compiled with ``backend="cp"`` takes it as it is. Any other use gathers it, once, so every
-    rank must make that use. After it has been viewed or written to, it is the gathered tensor.
+    rank must make that use. After it has been written to, it is the gathered tensor.
     """
 
     _contents: Contents
@@ -113,6 +114,7 @@ class ShardedTensor(LazyTensor):
     # Dynamo sees the stored tensor as an input. The metadata holds no length, so one graph serves all.
 
     def __tensor_flatten__(self) -> tuple[list[str], Any]:
+        self._notice_writes()
         contents = self._contents
         return ["_stored"], (contents.edge, contents.group, contents.is_whole)
 
@@ -121,6 +123,7 @@ class ShardedTensor(LazyTensor):
         edge, group, is_whole = metadata
         return ShardedTensor(Contents(tensors["_stored"], edge, group, "traced", _PATIENCE, is_whole), shape, strides)
 
+    @untraced
     def __repr__(self) -> str:  # type: ignore[override]
         """It gathers nothing, so a log line or a debugger on one rank is safe."""
         group = self._contents.group
@@ -131,9 +134,9 @@ class ShardedTensor(LazyTensor):
 
 
 def _are_alike(a: ShardedTensor, b: Any) -> bool:
-    if not isinstance(b, ShardedTensor) or a._contents.is_whole:
+    if not isinstance(b, ShardedTensor):
         return False
-    return a.shape == b.shape and a.__tensor_flatten__() == b.__tensor_flatten__()
+    return a.shape == b.shape and a.__tensor_flatten__() == b.__tensor_flatten__() and not a._contents.is_whole
 
 
 def _wrap(local: Tensor, like: Contents, shape: Any, suffix: str) -> ShardedTensor:
@@ -157,7 +160,7 @@ class Place(NamedTuple):
 
     def local_gradient(self, grad: Tensor) -> Tensor:
         if not isinstance(grad, ShardedTensor):
-            check_gradients(self.group, self.identity, [grad])
+            check_gradients(self.group, self.identity, {0: grad})
         elif grad.__tensor_flatten__()[1] == (self.edge, self.group, False):
             return grad._stored
         return self.shard.take(grad._whole() if isinstance(grad, ShardedTensor) else grad, self.group.rank)
@@ -172,6 +175,7 @@ class _FromLocal(torch.autograd.Function):
         return _wrap(local, contents, shard.shape(local.shape, None), "")
 
     @staticmethod
+    @untraced
     def backward(ctx: Any, grad: Tensor | None) -> tuple[Any, ...]:
         return None if grad is None else ctx.place.local_gradient(grad), None, None
 
@@ -179,33 +183,37 @@ class _FromLocal(torch.autograd.Function):
 class _Stored(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: ShardedTensor) -> Tensor:
+        x._notice_writes()
         contents = x._contents
         ctx.like = Contents(torch.empty(0), contents.edge, contents.group, contents.identity, contents.timeout)
         ctx.shape = x.shape
         return x._shard().take(contents.data, contents.group.rank) if contents.is_whole else contents.data.detach()
 
     @staticmethod
+    @untraced
     def backward(ctx: Any, grad: Tensor) -> Tensor:
         return _wrap(grad, ctx.like, ctx.shape, "'")
 
 
-def check_gradients(group: Group, call: str, grads: list[Tensor]) -> None:
-    """Each rank uses its own part of an upstream gradient, so all must hold the same one.
+def check_gradients(group: Group, call: str, grads: Mapping[int, Any]) -> None:
+    """Each rank uses its own part of an upstream gradient, so all must hold the same one for each output.
 
-    With none to compare, it is enough to know that every rank has begun this backward pass. The caller must `verify`
-    before it writes a gradient.
+    The caller must `verify` before it writes a gradient.
     """
-    if grads or group.state.checked_task != internals.backward_task():
-        group.state.checked_task = internals.backward_task()
-        facts = {("gradient", f"of output {i}"): x for i, x in enumerate(grads)}
-        Agreement(group, {("step", ""): f"the backward pass of call {call}", **facts})
+    if any(isinstance(x, Tensor) and internals.is_batched(x) for x in grads.values()):
+        raise NotImplementedError(
+            "cp_compile: like Inductor, we cannot run is_grads_batched=True. Loop over the batch."
+        )
+    facts = {("gradient", f"of output {number}"): x for number, x in grads.items()}
+    place = {("step", ""): f"the backward pass of call {call}", ("gradient", "reaches a set of outputs that"): [*grads]}
+    Agreement(group, place | facts)
 
 
 def from_local(local: Tensor, edge: Edge, length: int, group: Group, identity: str, timeout: float) -> ShardedTensor:
     return _FromLocal.apply(local, Contents(local, edge, group, identity, timeout), length)
 
 
-_local_of: Callable[[ShardedTensor], Tensor] = torch.compiler.disable(lambda x: _Stored.apply(x))
+_local_of: Callable[[ShardedTensor], Tensor] = untraced(lambda x: _Stored.apply(x))
 
 
 class _Shard(torch.autograd.Function):
@@ -215,11 +223,12 @@ class _Shard(torch.autograd.Function):
         return _wrap(shard.take(x, contents.group.rank), contents, x.shape, "")
 
     @staticmethod
+    @untraced
     def backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
         return grad._whole(_PATIENCE) if isinstance(grad, ShardedTensor) else grad, None
 
 
-@torch.compiler.disable
+@untraced
 def shard(x: Tensor, dim: int, mesh: Any = None) -> ShardedTensor:
     """Keep only this rank's part of `x` along `dim`. Every rank passes the same, whole tensor."""
     if not isinstance(x, Tensor) or not -x.ndim <= dim < x.ndim:

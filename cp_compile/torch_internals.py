@@ -61,10 +61,12 @@ make_wrapper_subclass = Tensor._make_wrapper_subclass
 no_torch_function: Any = torch._C._disabled_torch_function_impl
 maybe_mark_dynamic = torch._dynamo.maybe_mark_dynamic
 check = torch._check
+is_batched = torch._C._functorch.is_legacy_batchedtensor
 data_attribute = torch._C._autograd._get_data_attr  # type: ignore[attr-defined]
 is_transformed = torch._C._functorch.is_functorch_wrapped_tensor
 without_saved_tensor_hooks = torch._dynamo.utils._disable_saved_tensors_hooks_during_tracing
 detect_fake_mode: Callable[..., Any] = _detect_fake_mode
+next_node = torch._C._autograd._get_sequence_nr
 backward_task = torch._C._current_graph_task_id
 #: False under ``autograd.grad`` and ``backward(inputs=...)``.
 accumulates_all_gradients = torch.autograd._is_checkpoint_valid
@@ -94,6 +96,29 @@ def version(x: Tensor) -> int:
 
 def base(x: Tensor) -> Tensor:
     return x if x._base is None else x._base
+
+
+def forbid_raw_access(wrapper: Tensor, message: str) -> None:
+    """Have code that reads a wrapper's storage raise, where it would follow a null pointer."""
+    torch._C._set_storage_data_ptr_access_error_msg(storage_id(wrapper), message)
+
+
+def compiled_backward(outputs: Sequence[Any], since: int) -> Any:
+    """The autograd node of the graph that made `outputs`, behind any views. `since` is `next_node` before the call."""
+    pending = [x.grad_fn for x in outputs if isinstance(x, Tensor)]
+    while pending:
+        node = pending.pop()
+        if node is not None and since <= node._sequence_nr() < next_node():
+            if isinstance(node, torch.autograd.function.BackwardCFunction):
+                return node
+            pending += [following for following, _ in node.next_functions]
+    return None
+
+
+def partitioner_settings() -> dict[str, Any]:
+    """Those that decide what the backward pass computes again."""
+    settings = torch._functorch.config.get_config_copy()
+    return {name: x for name, x in settings.items() if "recomput" in name or name == "activation_memory_budget"}
 
 
 def storage_id(x: Tensor) -> int:
@@ -300,6 +325,22 @@ def recompile_unless(holds: Callable[[], bool], description: str) -> None:
         context.guards_context.dynamo_guards.add(GlobalStateSource().make_guard(install))
 
 
+def allow_guards_on_marked_sizes() -> None:
+    """``mark_dynamic`` with a range forbids any guard that intervals cannot prove, as that a shard has tokens."""
+    from torch.fx.experimental.symbolic_shapes import RelaxedUnspecConstraint, StrictMinMaxConstraint
+
+    context = TracingContext.try_get()
+    for fake in (context and context.fake_mode.shape_env.tracked_fakes) or ():
+        constraints = getattr(fake.symbolic_context, "constraint_sizes", None) or []
+        for dim, constraint in enumerate(constraints):
+            if isinstance(constraint, StrictMinMaxConstraint):
+                constraints[dim] = RelaxedUnspecConstraint(warn_only=False)
+
+
+def is_compiling_autograd() -> bool:
+    return torch._dynamo.compiled_autograd.in_compiled_autograd_region
+
+
 def is_dynamo_watching() -> bool:
     """Whether a function called now would be compiled, because a caller is."""
     return bool(torch._C._dynamo.eval_frame.get_eval_frame_callback())
@@ -361,6 +402,9 @@ def detach_graph(module: torch.fx.GraphModule) -> None:
     module.graph = copy.deepcopy(module.graph)
     for old, new in zip(inputs, module.graph.find_nodes(op="placeholder")):
         new._dynamo_source = getattr(old, "_dynamo_source", None)
+    body = next(node for node in module.graph.nodes if node.op != "placeholder")
+    for node in module.graph.find_nodes(op="placeholder"):  # in a piece that DDP has cut, some come late
+        body.prepend(node)
 
 
 def extra_input(graph: torch.fx.Graph, name: str, example: Any) -> torch.fx.Node:

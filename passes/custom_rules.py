@@ -6,7 +6,7 @@ from typing import Any
 
 from torch.fx import Node
 
-from cp_compile.passes.factors import RULES, SUM, Axes, Labels, Offer, Split, results_of
+from cp_compile.passes.factors import RULES, SUM, Axes, Labels, Offer, RuleError, Split, results_of
 from cp_compile.passes.nodes import same, tensor_operands, value
 
 #: Each registered op's equation. They are part of the compile cache's key.
@@ -33,7 +33,7 @@ def register_rule(op: Any, equation: str) -> None:
         found = [_labels(term, x.ndim) for term, x in zip(terms, tensors)]
         if len(terms) != len(tensors) or any(len(labels) != x.ndim for labels, x in zip(found, tensors)):
             shapes = [tuple(x.shape) for x in tensors]
-            raise ValueError(f"cp_compile: the rule {equation!r} for {name} does not fit tensors of shapes {shapes}.")
+            raise RuleError(f"cp_compile: the rule {equation!r} for {name} does not fit tensors of shapes {shapes}.")
         return found
 
     def split(node: Node, offer: Offer, axes: Axes) -> Split | None:

@@ -6,6 +6,7 @@ import itertools
 import operator
 from collections.abc import Sequence
 
+import torch
 from torch.fx import Node
 
 from cp_compile.layout import Layout, Shard, Size
@@ -93,6 +94,7 @@ def _select(node: Node, offer: Offer, axes: Axes) -> Split | None:
 
     def emit(build: Builder, operands: list[Node]) -> Node:
         token = build(aten.slice.Tensor, operands[0], shard.dim, first, last)
+        token = build.cast(token, torch.float32) if result.element_size() == 1 and result.is_floating_point() else token
         return build.cast(build(aten.sum.dim_IntList, token, [shard.dim]), result.dtype)
 
     return Split([shard], [SUM], emit)

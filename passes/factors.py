@@ -38,6 +38,10 @@ class Split:
     communicates: bool = False
 
 
+class RuleError(ValueError):
+    """A user's rule does not fit its op. Any other error in a rule only means that it does not apply."""
+
+
 class Offer(NamedTuple):
     """The question put to a rule: can the node run with this operand, or this result, so sharded?"""
 
@@ -118,10 +122,11 @@ def results_of(node: Node) -> list[Any]:
 
 
 def aligned(x: Node, labels: Labels, shape: Sequence[Size]) -> Labels:
-    """The labels of `x` when it is broadcast to `shape`. A dimension of another size stays whole."""
+    """The labels of `x` when it is broadcast to `shape`. Only a dimension that is known to be 1 is a broadcast."""
     sizes = value(x).shape
     skipped = len(shape) - len(sizes)
-    return [label if same(a, b) else None for label, a, b in zip(labels[skipped:], sizes, shape[skipped:])]
+    is_broadcast = [same(own, 1) and not same(size, 1) for own, size in zip(sizes, shape[skipped:])]
+    return [None if is_whole else label for label, is_whole in zip(labels[skipped:], is_broadcast)]
 
 
 def rule(*ops: Any) -> Callable[[Rule], Rule]:

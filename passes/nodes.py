@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from cp_compile import torch_internals as internals
 from cp_compile.layout import Size, dim_order, formula
@@ -58,8 +59,11 @@ def is_tensor(x: Any) -> bool:
 
 
 def same(a: Size, b: Size) -> bool:
-    """Whether two sizes are equal at every length that the graph serves."""
-    return bool(formula(a) == formula(b))
+    """Whether two sizes are equal at every length that the graph serves, by their formulas or by its guards."""
+    if formula(a) == formula(b):
+        return True
+    is_symbolic = isinstance(a, torch.SymInt) or isinstance(b, torch.SymInt)
+    return is_symbolic and internals.hint(a) == internals.hint(b) and statically_known_true(a == b)
 
 
 def nominal(size: Size) -> int:

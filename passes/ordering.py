@@ -94,3 +94,5 @@ def chain_collectives(graph: Graph, has_empty_shards: bool) -> None:
             with build.before(output, smallest):
                 copy = build(ops.copy_after, smallest, build.item(node, len(value(node)) - 1))
             output.replace_input_with(smallest, copy)
+            if is_forward:
+                save(node)  # with its new token

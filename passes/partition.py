@@ -45,7 +45,7 @@ def local_node(build: ShardBuilder, node: Node, split: Split, operands: list[Nod
         return split.emit(build, operands)
     args, kwargs = with_operands(node, operands)
     names, result = list(arguments(node)), split.results[0]
-    if "size" in names and isinstance(result, Shard):
+    if "size" in names and isinstance(result, Shard) and internals.library_of(node.target) in ("aten", "prims"):
         args = list(args)
         args[names.index("size")] = result.shape(results_of(node)[0].shape, rank)
     return build(node.target, *args, **kwargs)
@@ -144,7 +144,8 @@ class _Rewrite:
         A GPU's atomics and tuned kernels round differently from rank to rank, and the weights would drift apart.
         """
         source = view_source(gradient)
-        if self.sharding.placement(source) or source.op == "placeholder" or not value(gradient).is_floating_point():
+        can_be_summed = value(gradient).is_floating_point() and value(gradient).layout == torch.strided
+        if self.sharding.placement(source) or source.op == "placeholder" or not can_be_summed:
             return self.get(gradient, None)
         return self.build.ordered_like(self.build.all_reduce(self.get(gradient, SUM), "sum"), value(gradient))
 

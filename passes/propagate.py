@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+import logging
 import operator
 from typing import NamedTuple
 
 from torch.fx import Graph, Node
-from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from cp_compile import ops
 from cp_compile.attention import ops as attention_ops
@@ -14,7 +14,7 @@ from cp_compile.collectives import Group
 from cp_compile.layout import Shard
 from cp_compile.passes import convolution_rules, cut_rules, reduction_rules  # noqa: F401  (they fill the table)
 from cp_compile.passes.attention_rule import AttentionSharding
-from cp_compile.passes.factors import SUM, Axes, Offer, Partial, Placement, Split, is_same_axis
+from cp_compile.passes.factors import SUM, Axes, Offer, Partial, Placement, RuleError, Split, is_same_axis
 from cp_compile.passes.lookup_rules import Lookup
 from cp_compile.passes.masks import forward_of
 from cp_compile.passes.nodes import (
@@ -34,6 +34,8 @@ from cp_compile.passes.rules import RESHAPES, rule_for
 from cp_compile.passes.shard_builder import Sorted
 from cp_compile.regions import options_at
 from cp_compile.torch_internals import hint
+
+log = logging.getLogger("cp_compile.passes")
 
 #: Ops that commute with a sum over the ranks.
 _LINEAR = (*RESHAPES, aten.permute, aten.alias, aten.clone, aten.neg, aten.add, prims.convert_element_type)
@@ -162,7 +164,10 @@ class Sharding:
         rule = rule_for(node)
         try:
             split = rule(node, offer, self.axes) if rule else None
-        except GuardOnDataDependentSymNode:  # such as a slice that starts at a computed index
+        except RuleError:
+            raise
+        except Exception:  # such as a slice at a computed index. Rules see global values, so all ranks get here
+            log.debug("the rule for %s failed", node.format_node(), exc_info=True)
             return None
         if split and isinstance(offer.shard, Sorted):  # only ops that are blind to position can take it
             shards = (x for x in (*split.operands, *split.results) if isinstance(x, Shard))

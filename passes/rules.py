@@ -9,6 +9,7 @@ from typing import Any
 import sympy
 import torch
 from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 from cp_compile import ops
 from cp_compile import torch_internals as internals
@@ -38,6 +39,7 @@ from cp_compile.passes.nodes import (
     same_shape,
     tensor_operands,
     value,
+    values,
     with_operands,
 )
 from cp_compile.passes.shard_builder import ShardBuilder
@@ -67,7 +69,7 @@ def _without(x: Any, dims: Iterable[int]) -> list[Any]:
 
 @factors(
     *(aten.expand, aten.copy, aten.alias, aten.detach, aten.clone, aten._to_copy, aten._conj),
-    *(aten.full, aten.empty, aten.empty_permuted, aten.floor_divide, aten.complex, aten.polar),
+    *(aten.full, aten.fill, aten.zero, aten.empty, aten.empty_permuted, aten.floor_divide, aten.complex, aten.polar),
     *(prims.convert_element_type, prims.device_put, ops.uniform),
 )
 def _pointwise(node: Node, named: dict[str, Any]) -> Factors:
@@ -106,9 +108,11 @@ def _reinterpret(node: Node, named: dict[str, Any]) -> Factors:
 def _exact_quotient(a: Size, b: Size) -> Size | None:
     """``a / b`` if it is whole at every length."""
     ratio = sympy.sympify(formula(a)) / formula(b)
-    if not (ratio.is_integer or sympy.cancel(ratio).is_integer):
-        return None
-    return int(ratio) if ratio.is_number else a // b
+    if ratio.is_integer or sympy.cancel(ratio).is_integer:
+        return int(ratio) if ratio.is_number else a // b
+    if same(a, b):
+        return 1
+    return a // b if same(a % b, 0) else None
 
 
 @rule(*RESHAPES)
@@ -123,6 +127,8 @@ def _reshape(node: Node, offer: Offer, axes: Axes) -> Split | None:
     shard = offer.shard
     if any(same(size, 0) for size in known) or not other:
         return None
+    # The shard's own factors, in the place of any other formula for the same size.
+    other = [shard.outer * shard.layout.length if same(size, known[shard.dim]) else size for size in other]
     before, after = math.prod(known[: shard.dim]) * shard.outer, math.prod(known[shard.dim + 1 :])
     dim, outer = 0, before
     while dim + 1 < len(other) and (rest := _exact_quotient(outer, other[dim])) is not None:
@@ -226,8 +232,13 @@ def along_dim(node: Node, named: dict[str, Any]) -> Factors | None:
 
 
 def _where_equal(labels: Labels, tensors: list[Any]) -> Labels:
-    shapes = [x.shape for x in tensors]
-    return [label if all(same(sizes[0], n) for n in sizes) else None for label, *sizes in zip(labels, *shapes)]
+    """An index may be shorter than what it indexes. If it is not, as with labels of their own, that becomes a guard."""
+
+    def are_equal(first: Size, *others: Size) -> bool:
+        return all(same(first, size) or guard_or_false(first == size) for size in others)
+
+    by_dim = zip(labels, *(x.shape for x in tensors))
+    return [label if label is not None and are_equal(*sizes) else None for label, *sizes in by_dim]
 
 
 @rule(aten.scatter_add)
@@ -257,8 +268,9 @@ def unpadded_dims(node: Node, named: dict[str, Any]) -> Factors:
 
 @factors(aten.repeat)
 def _repeat(node: Node, named: dict[str, Any]) -> Factors:
-    labels = aligned(named["self"], _dims(node), value(node).shape)
-    return Factors([labels], [[dim if dim in labels else None for dim in _dims(node)]])
+    labels = [dim if same(times, 1) else None for dim, times in enumerate(values(named["repeats"]))]
+    skipped = len(labels) - value(named["self"]).ndim
+    return Factors([labels[skipped:]], [[None] * skipped + labels[skipped:]])
 
 
 @factors(aten.select, aten.unbind, aten.select_scatter)

@@ -44,7 +44,7 @@ class Record:
 def recording():
     record, forward, run, exchange = Record(), engine.Attention.forward, Pipeline.run, dist.all_to_all_single
 
-    backward, start_sum = engine.Attention.backward, collectives.start_sum
+    backward, start_sum, connect = engine.Attention.backward, collectives.start_sum, collectives.connect
 
     def noting(method):
         def noted(self, *args):
@@ -67,7 +67,13 @@ def recording():
         record.bytes_sent += sum(sent) - sent[process_group.rank()]
         return exchange(incoming, outgoing, expected, sent, process_group, **kwargs)
 
+    def connect_unseen(*args):
+        before = record.bytes_sent, record.bytes_reduced
+        connect(*args)
+        record.bytes_sent, record.bytes_reduced = before
+
     with (
+        mock.patch.object(collectives, "connect", connect_unseen),
         mock.patch.object(engine.Attention, "forward", noting(forward)),
         mock.patch.object(engine.Attention, "backward", noting(backward)),
         mock.patch.object(collectives, "start_sum", note_reduction),
@@ -140,6 +146,10 @@ def check(program, *args, kwargs=None, reference=None, tolerance=1e-5, sharded=T
         assert record.attention, "no attention was captured"
         assert all(plan.call.group.size == group().size() for plan in record.attention), "attention ran whole"
     return record
+
+
+def attend(x):
+    return torch.nn.functional.scaled_dot_product_attention(x, x, x)
 
 
 def qkv(length, batch=2, heads=4, kv_heads=None, width=8, v_width=None, kv_length=None, dtype=torch.float32):

@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from models import GPT, tokens
-from oracle import cp, relative_error
+from oracle import attend, cp, relative_error
 from ranks import group
 
 import cp_compile
@@ -92,6 +92,62 @@ def _rounded(dtype):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 def test_inputs_may_differ_by_rounding_and_no_more(queued, dtype):
     queued.run(2, _rounded, dtype)
+
+
+class Noisy(torch.nn.Linear):
+    def __init__(self):
+        super().__init__(8, 8)
+        self.register_buffer("noise", torch.zeros(8))
+
+    def forward(self, x):
+        return attend(F.linear(x + self.noise, self.weight))
+
+
+def _part_ways(how, words):
+    """After four calls that agree, so that no check of parameters is due."""
+    x, rank, blocks = torch.randn(1, 2, 16, 8), group().rank(), [Noisy(), Noisy()]
+    first, second = (cp(block, outputs="sharded") for block in blocks)
+    for _ in range(4):
+        a, b = first(x), second(x)
+    with pytest.raises(cp_compile.RankMismatchError, match=words):
+        if how == "blocks":
+            (first, second)[rank](x)
+        elif how == "buffers":
+            blocks[0].noise.fill_(rank)
+            first(x)
+        elif how == "shards":
+            first((a, b)[rank])
+        elif how == "writes":
+            first(a.detach().add_(rank))
+        elif how == "outputs":
+            cp(lambda x: ((h := blocks[0](x)).sum(), h.square().sum()))(x)[rank].backward()
+        elif how == "views":
+            cp(lambda x: (h := blocks[0](x).sum((1, 2))).T[: len(h.T)])(x).mul(rank).sum().backward()
+        elif how == "budgets":
+            with torch._functorch.config.patch(activation_memory_budget=1 - rank / 2):
+                cp(attend)(x)
+        else:
+            with torch.autocast("cpu", (torch.float16, torch.bfloat16)[rank], enabled=how == "types" or rank == 1):
+                first(x)
+    assert blocks[0].weight.grad is None
+
+
+@pytest.mark.parametrize(
+    ("how", "words"),
+    [
+        ("blocks", "same blocks"),
+        ("buffers", "noise"),
+        ("shards", "a shard of result"),
+        ("writes", "different values"),
+        ("outputs", r"outputs that is \[0\] on rank 0 but \[1\]"),
+        ("views", "gradient of output"),
+        ("budgets", "same settings"),
+        ("types", "autocast"),
+        ("autocast", "autocast"),
+    ],
+)
+def test_ranks_that_part_ways(pool, how, words):
+    pool.run(2, _part_ways, how, words)
 
 
 def _random_mask():

@@ -88,6 +88,7 @@ def _twelve_lengths():
     return counters["stats"]["unique_graphs"]
 
 
+@pytest.mark.slow
 def test_twelve_lengths_compile_twice(pool):
     assert pool.run(2, _twelve_lengths) == [2] * 2
 
@@ -105,6 +106,7 @@ def _inductor(name, folder, training, dynamic):
     return hits
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "training", "dynamic"), [("llama", True, None), ("gpt", False, True)])
 def test_inductor_with_a_cold_and_a_warm_cache_shared_by_the_ranks(pool, tmp_path, name, training, dynamic):
     assert pool.run(2, _inductor, name, str(tmp_path), training, dynamic) == [[0, 1]] * 2
@@ -128,6 +130,7 @@ def _saved_bytes(layers, strategy):
     return output.loss.item(), sum(size for address, size in storages.items() if address not in weights)
 
 
+@pytest.mark.slow
 def test_saved_bytes_shrink_with_the_ranks_and_no_square_is_built(pool):
     ((loss, alone),) = pool.run(1, _saved_bytes, 8, "all_gather")
     for their_loss, saved in pool.run(2, _saved_bytes, 8, "all_gather"):

@@ -67,6 +67,7 @@ def _steady_step(wrapper, layers):
     return waits[1] - waits[0], like_nccl.device.waits - waits[1], sums.call_count
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("wrapper", "readings"), [(None, 1), ("blocks", 1), ("fsdp", 2), ("ddp", 3)])
 def test_a_steady_step_waits_for_each_new_input_and_never_for_a_layer(queued, wrapper, readings):
     """The wrappers cut the graph so that the labels, and under DDP the mask, come to a later piece than the rest."""

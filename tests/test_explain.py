@@ -12,8 +12,8 @@ from test_backend import sorts_the_sequence
 
 from cp_compile import explain
 
-#: Before the forward pass and before the backward pass, each rank sends each other one a header.
-HEADER_BYTES = 2 * 24
+#: For the forward pass, for its mask and for the backward pass, each rank sends each other one a header.
+HEADER_BYTES = 3 * 40
 
 
 class Model(torch.nn.Module):

@@ -10,7 +10,7 @@ import failing_job
 import pytest
 
 
-@pytest.fixture(scope="module", params=["gloo", "like nccl"])
+@pytest.fixture(scope="module", params=[pytest.param("gloo", marks=pytest.mark.slow), "like nccl"])
 def outcome(tmp_path_factory, request):
     folder = tmp_path_factory.mktemp("failures")
     environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}

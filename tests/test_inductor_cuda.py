@@ -15,6 +15,7 @@ import torch
 import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
 
+pytestmark = pytest.mark.slow
 RANKS, SHARD = 8, 8192
 LENGTH = RANKS * SHARD
 VOCABULARY, HIDDEN, MLP, HEADS, KV_HEADS, WIDTH = 128256, 4096, 14336, 32, 8, 128

@@ -39,6 +39,7 @@ def _fsdp_example(folder, cp_size, steps):
     return losses
 
 
+@pytest.mark.slow
 def test_the_fsdp_example_resumes_and_follows_one_device(world, tmp_path):
     import train_fsdp
 
@@ -73,6 +74,7 @@ def _trainer_example(folder):
     return found
 
 
+@pytest.mark.slow
 def test_the_trainer_example_follows_one_device(world, tmp_path):
     results = world(_trainer_example, tmp_path)[0], _trained(tmp_path, None)
     assert_close(*({name: torch.tensor(x) for name, x in each.items()} for each in results))
@@ -103,6 +105,7 @@ while True:
 """
 
 
+@pytest.mark.slow
 def test_two_nodes_train_with_hybrid_until_ctrl_c(tmp_path):
     (tmp_path / "train.py").write_text(TWO_NODES)
     with socket.create_server(("127.0.0.1", 0)) as probe:
@@ -157,5 +160,6 @@ def _long_run():
     assert later_blocks - blocks < 2000 and later_resident - resident < 8 << 20, sizes
 
 
+@pytest.mark.slow
 def test_500_steps_of_changing_lengths_and_masks_leak_nothing_and_compile_nothing(pool):
     pool.run(2, _long_run)

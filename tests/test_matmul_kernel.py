@@ -128,6 +128,7 @@ def test_bfloat16_is_as_exact_as_atens_flash_op():
         assert (ours[name].bfloat16() - expected[name]).norm() <= (x - expected[name]).norm(), name
 
 
+@pytest.mark.slow
 def test_one_compile_serves_all_sizes_strides_and_values(monkeypatch):
     monkeypatch.setattr(matmul, "FUSE_FROM", 0)
     # The bias is rounded to bfloat16, which the compiler must not optimise away.

@@ -167,7 +167,7 @@ def test_share_digests_names_a_mask_once():
 %1 = placeholder() [2, 9]
 %2 = digest(%1, %1)
 %3 = getitem(%2) [1]
-%4 = getitem(%2) [0]
+%4 = getitem(%2) [2, 9]
 %5 = iota() [4]
 %6 = add(%5) [4]
 %7 = add(%5) [4]

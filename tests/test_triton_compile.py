@@ -19,6 +19,7 @@ from cp_compile import expr
 from cp_compile.expr import KV, ROW, H, Q, apply, cast, load
 from cp_compile.kernels.flash import shapes
 
+pytestmark = pytest.mark.slow
 TENSOR_CORES = {80: "mma.sync", 90: "wgmma.mma_async", 100: "tcgen05.mma"}
 PREFETCH, TMA = "cp.async.cg", "cp.async.bulk.tensor"
 KERNELS = ("forward_kernel", "dq_kernel", "dkdv_kernel")

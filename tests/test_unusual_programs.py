@@ -1,12 +1,19 @@
 """Programs that look like plain attention to a careless matcher, and are not."""
 
+import functools
+
 import pytest
 import torch
 import torch.distributed as dist
-from oracle import check, cp, qkv
+import torch.nn.functional as F
+from oracle import attend, check, cp, qkv, recording
 from ranks import group
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.attention.flex_attention import BlockMask, create_block_mask, flex_attention
 from torch.nn.functional import scaled_dot_product_attention as sdpa
+from torch.utils.checkpoint import checkpoint
 
+import cp_compile
 from cp_compile import full, shard
 
 LENGTH = 24
@@ -134,3 +141,122 @@ def _compiled_at_different_lengths():
 
 def test_one_rank_recompiles_at_another_length(pool):
     pool.run(2, _compiled_at_different_lengths, timeout=100)
+
+
+@torch.library.custom_op("cp_tests::scaled", mutates_args=())
+def scaled(x: torch.Tensor, size: list[int]) -> torch.Tensor:
+    return x * sum(size)
+
+
+scaled.register_fake(lambda x, size: torch.empty_like(x))
+
+
+def _size_argument():
+    cp_compile.register_rule("cp_tests::scaled", "... _ -> ... _")
+    check(lambda x: scaled(attend(x), [1, 2]), torch.randn(1, 2, 16, 8))
+
+
+def test_a_custom_ops_size_argument_is_its_own(pool):
+    pool.run(2, _size_argument)
+
+
+def _nan(length):
+    """Five keys to a rank are fewer than any processor's vector has lanes."""
+    causal = functools.partial(F.scaled_dot_product_attention, is_causal=True)
+    for program in (causal, lambda q, k, v: (q @ k.mT).softmax(-1) @ v):
+        for spoilt, token in ((0, 5), (1, 0)):
+            inputs = [torch.randn(1, 2, length, 8) for _ in range(3)]
+            inputs[spoilt][0, 0, token, 0] = torch.nan
+            with sdpa_kernel(SDPBackend.MATH):
+                expected = program(*inputs)
+            assert expected.isnan().any()
+            torch.testing.assert_close(cp(program)(*inputs), expected, equal_nan=True)
+
+
+@pytest.mark.parametrize("length", [10, 300])
+def test_a_nan_reaches_the_result(pool, length):
+    pool.run(2, _nan, length)
+
+
+def _sunk_by_rows(both):
+    keep = torch.arange(16) >= 6
+
+    def program(x):
+        if both:
+            return F.scaled_dot_product_attention(x, x, x, ~keep[:, None] * -1e9 + ~keep * -1e9)
+        return (x @ x.mT + ~keep[:, None] * torch.finfo(x.dtype).min).softmax(-1) @ x
+
+    check(program, torch.randn(1, 2, 16, 8) / 2)
+
+
+@pytest.mark.parametrize("both", [False, True])
+def test_rows_that_a_bias_sinks_attend_evenly(pool, both):
+    pool.run(2, _sunk_by_rows, both)
+
+
+def _rebuilt_block_mask():
+    def program(x):
+        made = create_block_mask(lambda b, h, q, kv: q // 128 >= kv // 128, None, None, 512, 512, "cpu")
+        return flex_attention(
+            x, x, x, block_mask=BlockMask.from_kv_blocks(made.full_kv_num_blocks, made.full_kv_indices)
+        )
+
+    block = torch.arange(512) // 128
+    reference = lambda x: F.scaled_dot_product_attention(x, x, x, block[:, None] >= block)  # noqa: E731
+    check(program, torch.randn(1, 2, 512, 16), reference=reference, strict=False)
+
+
+def test_a_block_mask_rebuilt_from_anothers_lists(pool):
+    pool.run(2, _rebuilt_block_mask)
+
+
+def _short_checkpoint():
+    def program(x, w):
+        h = F.interpolate(attend(torch.cat([x[:, 3:-3], x], 1)).mT, scale_factor=0.5).mT
+        return checkpoint(lambda t: (t @ w).sin(), h, use_reentrant=False)
+
+    check(program, torch.randn(2, 8, 4, requires_grad=True), torch.randn(4, 4, requires_grad=True), strict=False)
+
+
+def test_a_checkpoint_after_a_short_resampling(pool):
+    pool.run(2, _short_checkpoint)
+
+
+def _sparse_gradient():
+    table, ids = torch.nn.Embedding(20, 8, sparse=True), torch.arange(16)[None, None]
+
+    def program(ids):
+        return attend(table(ids)).square().mean()
+
+    with recording() as record:
+        found, expected = (torch.autograd.grad(f(ids), table.weight)[0] for f in (cp(program, strict=False), program))
+    torch.testing.assert_close(found.to_dense(), expected.to_dense())
+    assert found.is_sparse and record.attention[0].call.group.size == 2
+
+
+def test_a_sparse_embedding(pool):
+    pool.run(2, _sparse_gradient)
+
+
+def _batched_gradients():
+    x, w = torch.randn(1, 2, 16, 8), torch.randn(8, 8, requires_grad=True)
+
+    with pytest.raises(NotImplementedError, match="Loop over the batch"):
+        torch.autograd.grad(cp(lambda w: attend(x @ w).sum((0, 1, 2)))(w), w, torch.eye(8), is_grads_batched=True)
+
+
+def test_batched_gradients_are_refused(pool):
+    pool.run(2, _batched_gradients)
+
+
+def _compiled_autograd():
+    w = torch.randn(8, 8, requires_grad=True)
+    with (
+        torch._dynamo.config.patch(compiled_autograd=True),
+        pytest.raises(Exception, match="compiled_autograd = False"),
+    ):
+        cp(lambda x: attend(x @ w).square().mean().backward(), fullgraph=False)(torch.randn(1, 2, 16, 8))
+
+
+def test_compiled_autograd_is_refused(pool):
+    pool.run(2, _compiled_autograd)

@@ -122,6 +122,6 @@ def _may_sink(node: Expr) -> bool:
         return _may_sink(node.args[0])
     if node.op == "load":
         mixed = any("kv" in i.variables and i.variables & {"q", "row"} for i in node.args)
-        return node.dtype.is_floating_point and "kv" in node.variables and not mixed
+        return node.dtype.is_floating_point and not mixed
     constants = [x.value for x in expr.walk(node) if x.op == "const" and x.dtype.is_floating_point]
     return any(abs(value) >= -_SUNK or abs(value) == -_SUNK_FLOAT16 for value in constants)

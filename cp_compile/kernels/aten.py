@@ -18,6 +18,7 @@ from cp_compile.kernels.wire import Piece
 
 #: The most tiles along each side of a rectangle whose mask must be built.
 _MASKED_SIDE = 16
+_LANES = 32
 
 
 class Rectangle(NamedTuple):
@@ -50,6 +51,12 @@ _CPU = Op(_cpu_forward, _cpu_backward)
 
 def supports(q: Tensor, v: Tensor, scoring: Scoring) -> bool:
     return scoring.score.op == "var" and not scoring.dropout and q.shape[-1] == v.shape[-1]
+
+
+def would_drop_a_nan(q: Tensor, k: Tensor, tiles: Tiles) -> bool:
+    """With fewer keys than a vector has lanes, the CPU's op takes a row of NaN scores for a masked one."""
+    is_narrow = any(part.columns.stop - part.columns.start < _LANES for part in rectangles(tiles))
+    return is_narrow and not math.isfinite(q.sum(dtype=torch.float32) + k.sum(dtype=torch.float32))
 
 
 def rectangles(tiles: Tiles) -> list[Rectangle]:

@@ -27,7 +27,7 @@ def choose(
     """
     name, needs_lse_grad = wishes.kernel, upstream is not None and upstream.grad_lse is not None
     if name != "triton" and not needs_lse_grad and aten.supports(q, v, scoring):
-        if q.is_cpu:
+        if q.is_cpu and not aten.would_drop_a_nan(q, k, tiles):
             is_open = wishes.may_race and name == "auto" and _is_worth_a_race(q, tiles)
             return cpu_race.winner(q.dtype, q.shape[-1]) if is_open else aten
         if kernel := cuda_ops.choose(wishes.sdpa_backends, name == "aten", q, k, tiles, upstream is not None):

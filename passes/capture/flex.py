@@ -65,7 +65,7 @@ def _within_blocks(site: Site, lifter: ScoreLifter, visible: Expr, blocks: Seque
     """A hand-made block mask may say more than its function. One made from the function does not."""
     sizes, (q_length, kv_length) = blocks[-3:-1], (value(x).shape[2] for x in site.node.args[:2])
     is_default = all(hint(value(size)) >= 1 << 30 for size in sizes)
-    if is_default or _comes_from_square(blocks[3], hint(q_length) * hint(kv_length)):
+    if is_default or (_is_untouched(blocks) and _comes_from_square(blocks[3], hint(q_length) * hint(kv_length))):
         return visible
     block = [apply("floordiv", token, lifter.number(size)) for token, size in zip((Q, KV), sizes)]
     width = site.build.sizes((kv_length + value(sizes[1]) - 1) // value(sizes[1]))
@@ -77,6 +77,12 @@ def _within_blocks(site: Site, lifter: ScoreLifter, visible: Expr, blocks: Seque
         return lifter.load(table, lifter.within(table, (B, H, *block)))
 
     return apply("or", apply("and", listed(*blocks[2:4]), visible), listed(*blocks[4:6]))
+
+
+def _is_untouched(blocks: Sequence[Any]) -> bool:
+    """Whether the lists, by rows and by columns, are just as ``create_block_mask`` returned them."""
+    traces = (x.meta.get("stack_trace") or "" for x in blocks[2:10] if x is not None)
+    return blocks[6] is not None and all("create_block_mask" in trace for trace in traces)
 
 
 def _comes_from_square(node: Node, area: int) -> bool:

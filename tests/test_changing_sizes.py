@@ -1,0 +1,92 @@
+"""Programs over several calls whose sizes change, so that Dynamo makes them symbolic."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from models import causal_lm, tokens
+from oracle import assert_close, attend, cp, recording, results
+from ranks import group
+
+
+def epoch(program, batches, parameters=(), **options):
+    """Each call matches, with no fallback gather and with attention sharded."""
+    compiled = cp(program, **options)
+    for args, kwargs in batches:
+        with recording() as record:
+            actual = results(compiled, args, kwargs, parameters)
+        assert_close(actual, results(program, args, kwargs, parameters))
+        assert {plan.call.group.size for plan in record.attention} == {group().size()}
+
+
+def _smaller_last_batch(compiler):
+    model, batches = causal_lm(num_hidden_layers=1, use_cache=False), []
+    for batch, length in ((4, 64), (4, 90), (3, 71)):
+        ids = tokens(length, batch)
+        mask = (torch.arange(length) < length - 5 * torch.arange(batch)[:, None]).long()
+        batches.append(((), {"input_ids": ids, "attention_mask": mask, "labels": ids.masked_fill(mask == 0, -100)}))
+    epoch(model, batches, dict(model.named_parameters()), compiler=compiler)
+
+
+@pytest.mark.parametrize("compiler", ["eager", pytest.param("inductor", marks=pytest.mark.slow)])
+def test_batch_size_and_length_both_change(pool, compiler):
+    pool.run(2, _smaller_last_batch, compiler)
+
+
+def _log_probabilities():
+    head = torch.nn.Linear(8, 24)
+
+    def program(x, labels):
+        return head(attend(x))[:, :-1].log_softmax(-1).gather(-1, labels[:, 1:, None]).mean()
+
+    batches = [((torch.randn(b, n, 8), tokens(n, b)), {}) for b, n in ((2, 64), (2, 90), (3, 50))]
+    epoch(program, batches, dict(head.named_parameters()))
+
+
+def test_log_probabilities_stay_sharded(pool):
+    pool.run(2, _log_probabilities)
+
+
+def _chunks():
+    def program(x):
+        h, length = attend(x), x.shape[2]
+        padding = (64 - length % 64) % 64
+        k, beta = F.pad(h, (0, 0, 0, padding)), F.pad(h[..., 0], (0, padding))
+        k, scaled = (t.reshape(1, 2, -1, 64, 8) for t in (k, k * beta[..., None]))
+        return (scaled @ k.mT @ k).reshape(1, 2, -1, 8)[:, :, :length].sum()
+
+    epoch(program, [((torch.randn(1, 2, n, 8, requires_grad=True),), {}) for n in (768, 700, 650)])
+
+
+def test_a_length_padded_and_cut_into_chunks(pool):
+    pool.run(2, _chunks)
+
+
+def _rolling_cache():
+    def program(x, cache, filled):
+        start = min(filled, 74)
+        cache[:, :, 37:start] = cache[:, :, 74:].clone()
+        cache[:, :, start : start + 37] = x * 2
+        return F.scaled_dot_product_attention(x, cache[:, :, : start + 37], cache[:, :, : start + 37]), cache
+
+    epoch(program, [((torch.randn(1, 2, 37, 8), torch.randn(1, 2, 111, 8), n), {}) for n in (111, 148)], strict=False)
+
+
+def test_a_cache_written_at_symbolic_bounds(pool):
+    pool.run(2, _rolling_cache)
+
+
+def _marked_range():
+    def program(x):
+        return attend(x).square().mean()
+
+    compiled = cp(program)
+    for length in (100, 131):
+        x = torch.randn(1, 2, length, 8)
+        torch._dynamo.mark_dynamic(x, 2, min=64, max=4096)
+        with recording() as record:
+            torch.testing.assert_close(compiled(x), program(x))
+        assert record.attention[0].call.group.size == 2
+
+
+def test_a_length_marked_dynamic_with_a_range(pool):
+    pool.run(2, _marked_range)
