@@ -8,26 +8,26 @@ from the device, since a meta tensor has nothing to read.
 
 import contextlib
 import dataclasses
-import functools
+import statistics
+import timeit
 from unittest import mock
 
 import harness
 import torch
 import torch.distributed as dist
+import triton
+from absent_card import AbsentCard
 from harness import Table
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from cp_compile import expr
-from cp_compile.attention.engine import Attention
-from cp_compile.attention.ops import describe
-from cp_compile.attention.plan import Plan
+from cp_compile import torch_internals as internals
+from cp_compile.attention import ops
 from cp_compile.attention.spec import Spec
-from cp_compile.collectives import Group
 from cp_compile.expr import KV, Q, apply
 from cp_compile.kernels import cuda_ops, fused_copies
 from cp_compile.kernels.flash import launch, template, tuning
-from cp_compile.kernels.interface import Upstream
 from cp_compile.layout import Layout
 from cp_compile.options import Settings
 
@@ -90,7 +90,48 @@ def _parcel_bytes(parcel):
 
 
 @contextlib.contextmanager
-def as_on_an_h100(counts):
+def as_on_an_h100():
+    with (
+        mock.patch.object(torch.Tensor, "is_cuda", torch.Tensor.is_meta),
+        mock.patch.object(torch.cuda, "get_device_capability", lambda device: (9, 0)),
+        mock.patch.object(launch, "_capability", lambda device: (9, 0)),
+        mock.patch.object(tuning, "LEAST_WORK", float("inf")),
+        mock.patch.object(cuda_ops, "builds", cuda_ops.Builds()),
+    ):
+        yield
+
+
+@contextlib.contextmanager
+def layer(mask, strategy, rank):
+    """A function that runs both passes through our two ops, and their plan."""
+    dist.init_process_group("cpu:fake,meta:fake", rank=rank, world_size=RANKS, store=dist.HashStore())
+    q, k, v, grad = (
+        torch.empty(1, TOKENS, heads, WIDTH, dtype=torch.bfloat16, device="meta").transpose(1, 2)
+        for heads in (HEADS, KV_HEADS, KV_HEADS, HEADS)
+    )
+    known = [harness.documents(RANKS * TOKENS, 2048)] if mask == "documents" else []
+    digest = [torch.tensor([rank]), *known] if known else []
+    score = apply("where", MASKS[mask], expr.var("score", torch.float32), -torch.inf)
+    backends = "CUDNN_ATTENTION", "FLASH_ATTENTION"
+    spec = Spec(score, WIDTH**-0.5, 0.0, strategy, "auto", Settings().machine(q.device, RANKS), backends).to_text()
+    layout, group = Layout.zigzag(RANKS * TOKENS, RANKS).encode(), dist.group.WORLD.group_name
+    call = q, k, v, [x.to("meta") for x in known], [], None, spec, layout, layout, group, digest, None
+
+    def both_passes():  # the ops themselves would only work out shapes for meta tensors
+        out, lse, *_ = ops._forward(*call)
+        ops._backward(*call, grad, out, lse, None, [])
+
+    try:
+        with as_on_an_h100():
+            yield both_passes, ops._start(call, False).plan
+    finally:
+        dist.destroy_process_group()
+
+
+def count(mask, strategy, rank):
+    """The counts, and the plan."""
+    counts = Counts()
+
     def attention_call():
         counts.attention_calls += 1
 
@@ -103,49 +144,56 @@ def as_on_an_h100(counts):
 
     kernels = {name: _Launches(name, attention_call) for name in ("forward_kernel", "dq_kernel", "dkdv_kernel")}
     with (
-        mock.patch.object(torch.Tensor, "is_cuda", property(lambda x: x.is_meta)),
-        mock.patch.object(torch.cuda, "get_device_capability", lambda device: (9, 0)),
-        mock.patch.object(launch, "_capability", lambda device: (9, 0)),
-        mock.patch.object(tuning, "LEAST_WORK", float("inf")),
-        mock.patch.object(cuda_ops, "builds", cuda_ops.Builds()),
+        layer(mask, strategy, rank) as (both_passes, plan),
         mock.patch.multiple(fused_copies, pack=pack, combine=combine),
         mock.patch.multiple(template, **kernels),
         _Counting(counts),
     ):
+        both_passes()
+    return counts, plan
+
+
+@contextlib.contextmanager
+def _with_no_work():
+    """Triton dispatches its kernels as usual. Torch's ops only allocate, since their meta kernels are slow Python."""
+
+    def like(x, *_):
+        return torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=x.device)
+
+    def new_empty(x, shape, dtype=None):
+        return torch.empty(shape, dtype=dtype or x.dtype, device=x.device)
+
+    def forward(q, *_, **__):
+        return like(q), torch.empty(q.shape[:3], device=q.device)
+
+    def backward(_, q, k, v, *__, **___):
+        return like(q), like(k), like(v)
+
+    triton.runtime.driver.set_active(AbsentCard(90))
+    with (
+        mock.patch.multiple(internals, cudnn_attention=forward, cudnn_attention_backward=backward),
+        mock.patch.multiple(torch, zeros_like=like, empty_like=like),
+        mock.patch.multiple(torch.Tensor, nan_to_num=like, clone=lambda x, **_: x.new_empty(x.shape)),
+        mock.patch.multiple(torch.Tensor, contiguous=lambda x: x, new_empty=new_empty),
+    ):
         yield
 
 
-def count(mask, strategy, rank=0, seed=0):
-    """The counts, and the plan."""
-    dist.init_process_group("cpu:fake,meta:fake", rank=rank, world_size=RANKS, store=dist.HashStore())
-    try:
-        q, k, v, grad = (
-            torch.empty(1, TOKENS, heads, WIDTH, dtype=torch.bfloat16, device="meta").transpose(1, 2)
-            for heads in (HEADS, KV_HEADS, KV_HEADS, HEADS)
-        )
-        known = [harness.documents(RANKS * TOKENS, 2048, seed)] if mask == "documents" else []
-        operands, layout = [x.to("meta") for x in known], Layout.zigzag(RANKS * TOKENS, RANKS).encode()
-        score = apply("where", MASKS[mask], expr.var("score", torch.float32), -torch.inf)
-        backends = "CUDNN_ATTENTION", "FLASH_ATTENTION"
-        spec = Spec(score, WIDTH**-0.5, 0.0, strategy, "auto", Settings().machine(q.device, RANKS), backends)
-        plan = Plan(describe(q, k, v, operands, [], spec.to_text(), layout, layout, Group.of(dist.group.WORLD)), known)
-        attention, counts = functools.partial(Attention, plan, q, k, v, operands, None), Counts()
-        with as_on_an_h100(counts):
-            attention().backward(Upstream(grad, *attention().forward()), [])
-        return counts, plan
-    finally:
-        dist.destroy_process_group()
+def python_seconds(mask, strategy, rank):
+    with layer(mask, strategy, rank) as (both_passes, _), _with_no_work():
+        return statistics.median(timeit.repeat(both_passes, number=1, repeat=300))
 
 
 def launches(_, lengths):
-    columns = "mask", "strategy", "attention calls", "other kernels", "collectives", "bytes moved", "in the cost model"
-    table = Table("counts", *columns)
+    names = "attention calls", "other kernels", "collectives", "bytes moved", "in the cost model", "Python"
+    table = Table("counts", "mask", "strategy", *names)
     for mask, strategy in CASES:
         everyone, plans = zip(*(count(mask, strategy, rank) for rank in range(RANKS)))
         *numbers, moved = map(max, zip(*map(dataclasses.astuple, everyone)))
-        cost = plans[0].cost
+        cost, python = plans[0].cost, python_seconds(mask, strategy, RANKS // 2)
         name = cost.schedule.strategy + ", balanced" * cost.schedule.balanced
-        table.row(mask, name, *numbers, *(f"{x / 1e9:.2f} GB" for x in (moved, cost.copied_bytes.max())))
+        sizes = (f"{x / 1e9:.2f} GB" for x in (moved, cost.copied_bytes.max()))
+        table.row(mask, name, *numbers, *sizes, f"{1e3 * python:.2f} ms")
     table.finish()
 
 

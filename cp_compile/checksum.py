@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import importlib
 import weakref
 from collections.abc import Hashable, Sequence
 from typing import Any
@@ -12,7 +11,7 @@ import torch
 from torch import Tensor
 
 from cp_compile import torch_internals as internals
-from cp_compile.kernels import copies
+from cp_compile.kernels import copies, with_triton
 from cp_compile.transfer import Download, upload
 
 CHUNK = 1 << 18  # words at a time, which bounds the scratch memory
@@ -37,8 +36,7 @@ def checksums(tensors: Sequence[Tensor]) -> Tensor:
     """An int64 for each of `tensors`, which lie on one device."""
     weights = _weights(tensors[0].device)
     if copies.is_fused(weights):
-        fused = importlib.import_module("cp_compile.kernels.fused_checksums")  # triton is for Linux only
-        return fused.checksums(list(map(_words, tensors)), weights, STRIDE)
+        return with_triton("fused_checksums").checksums(list(map(_words, tensors)), weights, STRIDE)
     totals = weights.new_zeros(len(tensors))
     for total, x in zip(totals, tensors):
         for number, chunk in enumerate(_words(x).split(CHUNK)):

@@ -329,7 +329,7 @@ def allow_guards_on_marked_sizes() -> None:
     """``mark_dynamic`` with a range forbids any guard that intervals cannot prove, as that a shard has tokens."""
     from torch.fx.experimental.symbolic_shapes import RelaxedUnspecConstraint, StrictMinMaxConstraint
 
-    context = TracingContext.try_get()
+    context: Any = TracingContext.try_get()
     for fake in (context and context.fake_mode.shape_env.tracked_fakes) or ():
         constraints = getattr(fake.symbolic_context, "constraint_sizes", None) or []
         for dim, constraint in enumerate(constraints):

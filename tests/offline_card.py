@@ -8,48 +8,34 @@ import subprocess
 from pathlib import Path
 from unittest import mock
 
+import numpy as np
 import torch
 import triton
+from absent_card import AbsentCard
 from kernel_cases import build, run_backward
-from triton.backends.compiler import GPUTarget
 from triton.runtime.cache import get_cache_manager
 
-from cp_compile.kernels import flash
+from cp_compile.kernels import copies, flash, fused_copies
 from cp_compile.kernels.flash import tuning
 from cp_compile.kernels.total import Total
-
-#: The most shared memory that a program may have, in KiB, by compute capability.
-SHARED_MEMORY = {80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}
+from cp_compile.kernels.wire import Field, Packing, Parcel, Piece, Record
 
 
-class Driver:
-    """Records each kernel launched. Triton keeps kernels and limits by device, so each card is its own device."""
+class Driver(AbsentCard):
+    """Records each kernel launched."""
 
     def __init__(self, card):
-        self.card, self.launches, self.utils = card, {}, self
-
-    def get_current_device(self):
-        return self.card
-
-    def get_current_stream(self, device):
-        return 0
-
-    def get_current_target(self):
-        return GPUTarget("cuda", self.card, 32)
-
-    def get_device_properties(self, device):
-        return {"max_shared_mem": SHARED_MEMORY[device] * 1024}
-
-    def load_binary(self, name, cubin, shared, device):
-        return None, None, 0, 0, 1024
+        super().__init__(card)
+        self.launches, self.order = {}, []
 
     def launcher_cls(self, source, metadata):
         nested = [kind for kind in source.signature.values() if isinstance(kind, tuple)]
         assert "tensordesc" not in repr(nested), "Triton 3.6 compiles a descriptor in a tuple, but cannot launch it"
 
         def launch(*args):
-            shape = (*args[-2:], metadata.num_warps, metadata.num_stages)
+            shape = (*(x for x in args[-2:] if isinstance(x, int)), metadata.num_warps, metadata.num_stages)
             record = {"kernel": metadata.name, "shape": shape, "shared": metadata.shared}
+            self.order.append(metadata.hash)
             self.launches[metadata.hash] = record | _inspect(metadata)
 
         return launch
@@ -63,7 +49,8 @@ def _inspect(metadata):
     found = re.findall(
         r"\b(mma\.sync|wgmma\.mma_async|tcgen05\.mma|cp\.async\.cg|cp\.async\.bulk\.tensor)", Path(ptx).read_text()
     )
-    return {"registers": registers, "spilled": stack, "opcodes": sorted(set(found))}
+    is_wide = bool(re.search(r"ld\.global\.v4.*st\.global\.v4", Path(ptx).read_text(), re.DOTALL))
+    return {"registers": registers, "spilled": stack, "opcodes": sorted(set(found)), "is_wide": is_wide}
 
 
 def forward(problem):
@@ -87,3 +74,23 @@ def compile_for(card, case, backward=True, tune=False):
         if backward:
             run_backward(flash, problem, out, lse, case.learned)
     return list(driver.launches.values())
+
+
+def compile_copies():
+    """A record of each copy kernel, and the kernels that a run of launches takes, with and without our own memory."""
+    driver = Driver(90)
+    triton.runtime.driver.set_active(driver)
+    aligned = torch.zeros(1, 70, 2, 128, dtype=torch.bfloat16).transpose(1, 2)
+    shifted = torch.zeros(1 + aligned.numel(), dtype=torch.bfloat16)[1:].view(1, 70, 2, 128).transpose(1, 2)
+    lse, calls = torch.zeros(1, 2, 70), []
+    for x in (aligned, shifted, aligned.float(), torch.zeros(1, 2, 70, 1), aligned):
+        packing = Packing(Record(1, (Field.of(x), Field.of(lse))), np.array([[0, 70, 0, 2, 0]]), 70, x.device)
+        parcel = Parcel(torch.zeros(1 << 17, dtype=torch.uint8), packing)
+        calls += [(copies.pack, [x, lse], parcel), (copies.combine, [x, lse], [Piece([x, lse])], [parcel], True)]
+    with mock.patch.object(copies, "is_fused", lambda x: True):
+        for forgets in (False, True):
+            for function, *args in calls:
+                if forgets:
+                    fused_copies._compiled.cache_clear()
+                function(*args)
+    return {"kernels": list(driver.launches.values()), "order": driver.order}

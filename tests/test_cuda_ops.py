@@ -5,7 +5,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.nn.functional as F
-from counts import Counts, as_on_an_h100
+from counts import as_on_an_h100
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
@@ -39,7 +39,7 @@ def chosen(rows, columns, backends=(CUDNN, FLASH, MATH), kernel="auto", backward
 
 @pytest.fixture
 def h100():
-    with as_on_an_h100(Counts()):
+    with as_on_an_h100():
         yield
 
 

@@ -12,8 +12,9 @@ from dataclasses import replace
 
 import pytest
 import torch
+from absent_card import SHARED_MEMORY
 from kernel_cases import CAUSAL, DISTANCE, SCORE, SMALL, WHOLE, add_up, build, every_op, real
-from offline_card import SHARED_MEMORY, compile_for, forward
+from offline_card import compile_copies, compile_for, forward
 
 from cp_compile import expr
 from cp_compile.expr import KV, ROW, H, Q, apply, cast, load
@@ -86,6 +87,7 @@ if SWEEP:
 def main():
     found = {name: compile_for(*arguments) for name, arguments in BUILDS.items()}
     found |= {name: compile_for(90, case, tune=SWEEP) for name, case in HOPPER.items()}
+    found["copies"] = compile_copies()
     torch.set_float32_matmul_precision("high")
     found["tf32"] = compile_for(*BUILDS["float32"])
     try:
@@ -98,6 +100,7 @@ def main():
 @pytest.fixture(scope="module")
 def found():
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    environment["PYTHONPATH"] = os.pathsep.join(sys.path)
     result = subprocess.run([sys.executable, __file__], env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     return json.loads(result.stdout.splitlines()[-1])
@@ -142,6 +145,12 @@ def test_rows_of_any_multiple_of_16_bytes_are_prefetched(found):
 def test_float32_uses_tensor_cores_only_when_torch_allows_tf32(found):
     assert "mma.sync" not in found["float32"][0]["opcodes"]
     assert "mma.sync" in found["tf32"][0]["opcodes"]
+
+
+def test_copies_move_16_bytes_at_a_time_and_are_launched_again_as_triton_would(found):
+    kernels, order = found["copies"].values()
+    assert all(launch["is_wide"] and not launch["spilled"] for launch in kernels[:2])
+    assert len(kernels) == 8 and order[:10] == order[10:]
 
 
 def test_cpu_tensors_need_the_interpreter(found):

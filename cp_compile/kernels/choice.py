@@ -1,12 +1,11 @@
 """Which kernel runs a step."""
 
-import importlib
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from cp_compile.kernels import aten, cpu_race, cuda_ops, matmul
+from cp_compile.kernels import aten, cpu_race, cuda_ops, matmul, with_triton
 from cp_compile.kernels.interface import TILE, Kernel, Scoring, Tiles, Upstream
 
 
@@ -33,7 +32,7 @@ def choose(
         if kernel := cuda_ops.choose(wishes.sdpa_backends, name == "aten", q, k, tiles, upstream is not None):
             return kernel
     if name == "triton" or (name == "auto" and q.is_cuda):
-        flash = importlib.import_module("cp_compile.kernels.flash")  # triton exists on Linux only
+        flash = with_triton("flash")
         if flash.supports(q, v):
             return flash
         if name == "triton":

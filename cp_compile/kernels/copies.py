@@ -5,7 +5,6 @@ On a GPU each is one Triton kernel, whatever the number of tensors and peers. El
 
 from __future__ import annotations
 
-import importlib
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -13,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from cp_compile.kernels import with_triton
 from cp_compile.kernels.wire import Parcel, Piece
 
 _FUSED_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
@@ -31,7 +31,7 @@ def _fits(x: Tensor) -> bool:
 def _kernels(tensors: Sequence[Tensor]) -> Any:
     """The Triton versions, if they take `tensors`."""
     fits = is_fused(tensors[0]) and all(map(_fits, tensors))
-    return importlib.import_module("cp_compile.kernels.fused_copies") if fits else None  # triton is for Linux only
+    return with_triton("fused_copies") if fits else None
 
 
 def pack(tensors: Sequence[Tensor], parcel: Parcel) -> None:

@@ -3,7 +3,8 @@
 A tensor is passed as its pointer and three strides. A parcel is its table, and the message as each field's type.
 """
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import torch
@@ -20,21 +21,41 @@ ALIGNMENT = tl.constexpr(wire.ALIGNMENT)
 
 
 def pack(tensors: Sequence[Tensor], parcel: Parcel) -> None:
-    _launch(pack_kernel, tensors, _parcel(parcel))
+    _launch(pack_kernel, tensors, [_parcel(parcel)], variant=[parcel.packing.record.fields])
 
 
 def combine(targets: Sequence[Tensor], pieces: Sequence[Piece], parcels: Sequence[Parcel], merges: bool) -> None:
-    boxes = tuple(tuple(map(_hidden, (*piece[1:], *piece.tensors[0].shape[:3]))) for piece in pieces)
-    terms = tuple(tuple(map(_strided, piece.tensors)) for piece in pieces)
-    _launch(combine_kernel, targets, terms or None, boxes or None, tuple(map(_parcel, parcels)) or None, merges)
+    boxes = tuple([tuple(map(_hidden, (*piece[1:], *piece.tensors[0].shape[:3]))) for piece in pieces])
+    terms = tuple([tuple(map(_strided, piece.tensors)) for piece in pieces])
+    variant = [merges, *(x.packing.record.fields for x in parcels), *map(_layouts, terms)]
+    args = terms or None, boxes or None, tuple(map(_parcel, parcels)) or None, merges
+    _launch(combine_kernel, targets, args, variant)
 
 
-def _launch(kernel: Any, tensors: Sequence[Tensor], *args: Any) -> None:
-    batch, heads, rows = tensors[0].shape[:3]
-    widths = tuple(x.shape[3] if x.ndim == 4 else 0 for x in tensors)
-    if programs := batch * heads * -(-rows // wire.BLOCK):
-        with torch.cuda.device_of(tensors[0]):
-            kernel[(programs,)](tuple(map(_strided, tensors)), batch, heads, rows, widths, *args, num_warps=8)
+@functools.lru_cache(maxsize=256)
+def _compiled(*signature: Hashable) -> list[Any]:
+    """Room for a compiled kernel. Having Triton find it again takes longer than all the rest of a launch."""
+    return []
+
+
+def _layouts(tensors: Sequence[tuple[Any, ...]]) -> Hashable:
+    return tuple([(x[0].dtype, x[0].data_ptr() % 16, x[1:]) for x in tensors])
+
+
+def _launch(kernel: Any, tensors: Sequence[Tensor], args: Sequence[Any], variant: Sequence[Hashable]) -> None:
+    """`variant` is all that Triton specialises on in `args`. Messages and tables are whole allocations, so aligned."""
+    first, strided = tensors[0], tuple(map(_strided, tensors))
+    batch, heads, rows = first.shape[:3]
+    grid = batch * heads * -(-rows // wire.BLOCK), 1, 1
+    if not grid[0]:
+        return
+    widths = tuple([x.shape[3] if x.ndim == 4 else 0 for x in tensors])
+    slot = _compiled(kernel is pack_kernel, first.get_device(), widths, _layouts(strided), *variant)
+    with torch.cuda.device_of(first):
+        if slot:
+            slot[0][grid](strided, batch, heads, rows, widths, *args)
+        elif compiled := kernel[grid](strided, batch, heads, rows, widths, *args, num_warps=8):  # not if interpreted
+            slot.append(compiled)
 
 
 def _hidden(number: int) -> int:

@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 import torch
-import triton.language as tl
 from torch import Tensor
 
 from cp_compile.kernels.flash import shapes, template, tuning
@@ -15,7 +14,7 @@ from cp_compile.kernels.flash.codegen import inline
 from cp_compile.kernels.flash.runs import runs_of
 from cp_compile.kernels.flash.shapes import Shape
 from cp_compile.kernels.flash.template import Call
-from cp_compile.kernels.flash.tensors import can_describe, describe, strided
+from cp_compile.kernels.flash.tensors import can_describe, constant, describe, strided
 from cp_compile.kernels.interface import TILE, Scoring, Sums, Tiles, Upstream
 from cp_compile.kernels.total import Total
 
@@ -80,11 +79,11 @@ def _call(q: Tensor, k: Tensor, v: Tensor, tiles: Tiles, scoring: Scoring, opera
         kv_positions=tiles.kv_positions.contiguous(),
         queries=q.shape[2],
         heads=q.shape[1],
-        group=tl.constexpr(q.shape[1] // max(k.shape[1], 1)),
+        group=constant(q.shape[1] // max(k.shape[1], 1)),
         first_head=scoring.first_head,
         scale=float(scoring.scale),
-        precision=tl.constexpr("tf32" if tf32 else "ieee"),
-        unit=template.LOG2_E if scoring.score.op == "var" else tl.constexpr(1.0),
+        precision=constant("tf32" if tf32 else "ieee"),
+        unit=template.LOG2_E if scoring.score.op == "var" else constant(1.0),
         seed=None if seed is None else seed.to(q.device, non_blocking=True),
         least_kept=math.ceil(float(np.float32(scoring.dropout)) * 2**24),
         kept_scale=1 / (1 - scoring.dropout) if scoring.dropout < 1 else 0.0,
@@ -113,7 +112,7 @@ def _launch(kernel: Any, call: Call, tiles: Tiles, accumulated: Collection[Tenso
 
     candidates = shapes.candidates(kernel.__name__, capability, q.dtype, max(widths))
     # The interpreter computes with numpy, which would warn of every infinity.
-    with torch.cuda.device_of(q), np.errstate(all="ignore"):
+    with np.errstate(all="ignore") if INTERPRETED else torch.cuda.device_of(q):
         best = candidates[0]
         if len(candidates) > 1 and tuning.is_wanted(tiles.work(q)):
             inlined = call.mask, call.score, call.add_operand_grads, call.seed is None

@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 
 import torch
-import triton.language as tl
 from torch import Tensor
 from torch.nn.functional import pad
 
 from cp_compile.kernels.flash.template import Runs
+from cp_compile.kernels.flash.tensors import constant
 from cp_compile.kernels.interface import TILE, Kind, Tiles
 from cp_compile.transfer import upload
 
@@ -22,7 +22,7 @@ def runs_of(tiles: Tiles, by_keys: bool) -> Runs:
         tables = list_runs(kinds, outer, inner)
         blocks, offsets, bounds = (upload(table.int(), tiles.q_positions.device) for table in tables)
         ragged = inner[-1] != TILE * (len(inner) - 1)
-        tiles.derived[key] = Runs(blocks, offsets, bounds, tl.constexpr(int(len(kinds) > 1)), tl.constexpr(ragged))
+        tiles.derived[key] = Runs(blocks, offsets, bounds, constant(int(len(kinds) > 1)), constant(ragged))
     return tiles.derived[key]
 
 

@@ -1,5 +1,6 @@
 """The tile shapes that each kernel may take on each card."""
 
+import functools
 from typing import NamedTuple
 
 import torch
@@ -56,6 +57,7 @@ _FLOAT32: _Table = {
 _HALF = {(8, 0): _SM_80, (9, 0): _SM_90, (10, 0): _SM_100, (10, 3): _SM_100}
 
 
+@functools.cache
 def candidates(kernel: str, capability: tuple[int, int] | None, dtype: torch.dtype, width: int) -> list[Shape]:
     """The shapes worth timing. The first serves where nothing is timed.
 
@@ -76,6 +78,7 @@ def suit_descriptors(capability: tuple[int, int] | None, dtype: torch.dtype) -> 
     return capability is None or (capability[0] in (9, 10) and dtype != torch.float32)
 
 
+@functools.cache
 def smaller(shape: Shape) -> list[Shape]:
     """What to try in turn if `shape` does not fit, because the mask or score function takes shared memory too."""
     shorter = shape._replace(inner=max(shape.inner // 2, 16), stages=min(shape.stages, 2))
