@@ -86,6 +86,7 @@ class Agreement:
         The generator of `device` is compared by `finish`. The two flags hold for all ranks if they do for one.
         """
         self.group, self._device, state = group, device, group.state
+        state.settle()  # so that all ranks have counted the same checks if an earlier one fails
         state.checks += 1
         self.number, self._random = state.checks, random_state(device) if device else 0
         tensors = {key: x for key, x in facts.items() if isinstance(x, Tensor)}

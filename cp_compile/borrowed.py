@@ -23,7 +23,7 @@ class Borrowed:
         self._tensor, self._is_copy = weight.detach(), False
         self._sample = _sample(self._tensor).clone()  # shows an update that came some other way
         has_own_memory = isinstance(weight, nn.Parameter) and weight.untyped_storage().nbytes() == weight.nbytes
-        if not has_own_memory or internals.is_freed_after_forward(weight):
+        if node is None or not has_own_memory or internals.is_freed_after_forward(weight):
             self._copy()
             return
         copy = weakref.WeakMethod(self._copy)

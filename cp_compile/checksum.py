@@ -75,26 +75,31 @@ class Checksum:
 
 
 class Ledger:
-    """What is known of tensors within one step, which ends when a call takes no shards from an earlier one, or
-    repeats one.
+    """What is known of tensors within one step: a chain of different calls that pass shards on, and its backward pass.
 
     A write through ``.data``, numpy or a collective leaves no trace on a tensor. So nothing is trusted for longer.
     """
 
     def __init__(self) -> None:
         self._calls: set[Hashable] = set()
+        self._is_over = False
         self._checksums: dict[int, Checksum] = {}
         #: What was worked out from tensors, under a key that holds their `Checksum` objects.
         self.derived: dict[Hashable, Any] = {}
 
     def begin_call(self, call: Hashable, takes_shards: bool) -> bool:
         """`call` names a graph and its parameters. Returns whether it begins a step."""
-        if (call in self._calls or not takes_shards) and not internals.in_backward():
+        if (self._is_over or call in self._calls or not takes_shards) and not internals.in_backward():
+            self._is_over = False
             for known in (self._calls, self._checksums, self.derived):
                 known.clear()
         is_first = not self._calls
         self._calls.add(call)
         return is_first
+
+    def end_chain(self) -> None:
+        """The next call outside a backward pass begins a step."""
+        self._is_over = True
 
     def find(self, x: Tensor) -> Checksum | None:
         known = self._checksums.get(id(x))

@@ -81,6 +81,8 @@ class CompiledGraph:
             outputs = list(self.compiled(*plain))
         # Shards go on to another graph or to a gather, either of which verifies before anything whole is seen.
         agreement.finish(is_urgent=len(outputs) > 2 * len(self.edges))
+        if not self.edges:
+            self.group.state.ledger.end_chain()
         for number, x in enumerate(outputs):
             if type(x) is Tensor and number not in self.edges:
                 self.group.state.ledger.vouch(x, fingerprint((agreement.number, number)))
@@ -128,6 +130,7 @@ class CompiledGraph:
         @torch.compiler.disable
         def done(*_: Any) -> None:
             group.watch.backward_task = None
+            group.state.ledger.end_chain()
             verify(group)
 
         node.register_prehook(check)

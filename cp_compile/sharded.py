@@ -33,6 +33,7 @@ def _gather(local: Tensor, shard: list[int], group: str, identity: str, timeout:
         return local.clone(memory_format=torch.contiguous_format)
     Group.named(group).watch.meet(identity, timeout, _GATHERED_ALONE)
     verify(Group.named(group))
+    Group.named(group).state.ledger.end_chain()
     return collectives.gather(Group.named(group), local, Shard.decode(shard))
 
 

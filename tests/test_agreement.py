@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from models import GPT, tokens
-from oracle import attend, cp, relative_error
+from oracle import attend, check, cp, relative_error
 from ranks import group
 
 import cp_compile
@@ -163,6 +163,32 @@ def _random_mask():
 
 def test_masks_that_differ_are_caught_before_they_shape_a_message(queued):
     queued.run(2, _random_mask)
+
+
+def _float_mask():
+    def program(x, document):
+        return F.scaled_dot_product_attention(x, x, x, document[:, None] == document)
+
+    x, document = torch.randn(1, 1, 1024, 4), torch.ones(1024)
+    document[512:] += group().rank() * torch.finfo().eps
+    with pytest.raises(cp_compile.RankMismatchError, match="behind a mask"):
+        cp(program, strategy="all_gather")(x, document)
+
+
+def test_floats_that_differ_by_rounding_must_still_give_one_plan(queued):
+    queued.run(2, _float_mask)
+
+
+def _after_a_mismatch():
+    x, document = torch.randn(1, 1, 300, 4, requires_grad=True), torch.arange(300) // 100
+    masked = cp(lambda x: F.scaled_dot_product_attention(x, x, x, document[:, None] == document))
+    with pytest.raises(cp_compile.RankMismatchError):
+        (masked, cp(attend))[group().rank()](x)
+    check(attend, x)
+
+
+def test_the_group_goes_on_after_a_mismatch_that_ranks_met_in_different_places(queued):
+    queued.run(2, _after_a_mismatch)
 
 
 def _unused_generators():

@@ -93,6 +93,24 @@ def test_a_mask_is_read_again_at_each_step(queued):
     queued.run(2, _refilled)
 
 
+def _refilled_after_backward():
+    """The shard was made ahead of time, and the second graph is another one."""
+
+    def layer(x, document):
+        return F.scaled_dot_product_attention(x, x, x, document[:, None] == document)
+
+    x, document = torch.randn(1, 1, 300, 4), torch.arange(300) // 50
+    ahead = cp_compile.shard(x, 2).requires_grad_()
+    cp(layer)(ahead, document).local.sum().backward()
+    document.data.copy_(torch.arange(300) // 170)
+    found = cp(lambda x, document: layer(x, document) * 2)(ahead, document)
+    assert_close({"out": cp_compile.full(found).detach()}, {"out": layer(x, document) * 2})
+
+
+def test_a_backward_pass_ends_a_step(queued):
+    queued.run(2, _refilled_after_backward)
+
+
 def _stuck_device():
     """Rank 1's device never gets to its checksums, as if it stood in a collective."""
     pair = dist.new_group([0, 1], use_local_synchronization=True)

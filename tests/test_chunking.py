@@ -153,6 +153,17 @@ def test_the_heads_weight_is_copied_only_for_logits_that_outlive_it(pool, update
     pool.run(2, _kept_logits, update)
 
 
+def _frozen_body():
+    model = Model(lambda x, y: (entropy(x, y), x))
+    model.block.requires_grad_(False)
+    with small_chunks():
+        assert chunked_passes(check(model, torch.randn(2, 23, 8), tokens(23, vocabulary=VOCABULARY))) == 1
+
+
+def test_only_the_head_trains(pool):
+    pool.run(2, _frozen_body)
+
+
 def _freed_weight(reshards):
     model = causal_lm(vocab_size=VOCABULARY, num_hidden_layers=1, use_cache=False)
     ids = tokens(37, vocabulary=VOCABULARY)

@@ -222,7 +222,8 @@ def _replays_around_a_mask():
 
     compiled = torch.compile(program, backend=backend, mode="reduce-overhead")
     for size in (100, 200, 300, 400):
-        inputs = torch.randn(1, 2, 1000, 64, device="cuda"), torch.arange(1000, device="cuda") // size
+        x = torch.randn(1, 2, 1000, 64, device="cuda", requires_grad=True)
+        inputs = x, torch.arange(1000, device="cuda") // size
         assert_close(results(compiled, inputs), results(program, inputs))
 
 

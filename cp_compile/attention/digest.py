@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from cp_compile.agreement import Agreement, fingerprint
+from cp_compile.attention.plan import Plan
 from cp_compile.checksum import Checksum
 from cp_compile.collectives import Group
 from cp_compile.ops import define, new_token
@@ -47,10 +48,20 @@ def _digest(
         names, copies = ledger.derived.get(key) or _read(operands, copied, group)
         if key:
             ledger.derived[key], copies = (names, copies), [x.clone() for x in copies]
-        # Ranks with different masks would send messages of different sizes. Floats may differ by rounding.
+        # Ranks with different masks would send messages of different sizes. Floats may differ by rounding, and
+        # for those `compare_plans` has the last word.
         exact = [each for each, x in zip(names, operands) if not x.is_floating_point()]
         Agreement(group, {("step", ""): "a mask", ("data", "behind a mask"): exact}, hint=fingerprint(names))
+        group.state.settle()  # a CUDA graph may come next
     return [torch.tensor(names, device="cpu"), *copies, new_token(operands[0])]
+
+
+def compare_plans(plan: Plan, operands: Sequence[Tensor]) -> None:
+    """Call it before a forward pass sends anything."""
+    group = plan.call.group
+    if group.size > 1 and any(x.is_floating_point() for x in operands):
+        Agreement(group, {("step", ""): "a plan", ("data", "behind a mask"): plan.fingerprint})
+        group.state.settle()
 
 
 def _fake(operands: list[Tensor], copied: list[bool], *_: Any) -> list[Tensor]:

@@ -26,7 +26,7 @@ class Masking:
     score: Expr  # the score function where `visible` holds, applied to ``factor * score``
     factor: float
 
-    @property
+    @functools.cached_property
     def operands(self) -> list[int]:
         """The operands that decide which tiles are empty."""
         return sorted({load.value for load in expr.loads(self.allowed, self.visible)})

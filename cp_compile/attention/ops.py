@@ -15,6 +15,7 @@ from torch import Tensor
 from cp_compile import expr
 from cp_compile.attention import masking
 from cp_compile.attention.cost import Widths
+from cp_compile.attention.digest import compare_plans
 from cp_compile.attention.engine import Attention
 from cp_compile.attention.plan import Call, plan_for
 from cp_compile.attention.spec import Spec
@@ -93,6 +94,7 @@ def _without_autocast(device: torch.device) -> Any:
 def _forward(*args: Any, is_replayed: bool = False) -> tuple[Tensor, ...]:
     with _without_autocast(args[0].device):
         run = _start(args, is_replayed)
+        compare_plans(run.plan, [run.scoring.operands[i] for i in mask_operands(run.call.spec)])
         out, lse = run.forward()
     return out, lse, torch.zeros_like(lse) if run.level is None else run.level, new_token(out)
 

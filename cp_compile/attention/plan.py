@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from cp_compile import expr
+from cp_compile.agreement import fingerprint
 from cp_compile.attention import cost, masking
 from cp_compile.attention.route import Route, Tokens
 from cp_compile.attention.schedule import Cells, Problem, head_parts, key_heads
@@ -119,6 +120,11 @@ class Plan:
             self.predicate = apply("where", self.is_sunk, self.masking.allowed, self.predicate)
             self._operands.append(rows)
             self._sunk_rows = rows
+
+    @functools.cached_property
+    def fingerprint(self) -> int:
+        """Of all that the mask's values add to the messages' shapes."""
+        return fingerprint(self.problem.work.tobytes() + bytes([self._sunk_rows is None]))
 
     @functools.cached_property
     def sunk(self) -> Tensor | None:
