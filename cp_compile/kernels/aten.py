@@ -18,7 +18,9 @@ from cp_compile.kernels.wire import Piece
 
 #: The most tiles along each side of a rectangle whose mask must be built.
 _MASKED_SIDE = 16
+#: At least as many as any processor's vectors have.
 _LANES = 32
+_STRIP = 256
 
 
 class Rectangle(NamedTuple):
@@ -73,6 +75,19 @@ def rectangles(tiles: Tiles) -> list[Rectangle]:
     return tiles.derived[__name__]
 
 
+def _calls(tiles: Tiles, op: Op) -> Iterator[Rectangle]:
+    """The CPU's op skips keys 512 at a time, so it does a small causal square faster as strips of columns."""
+    for part in rectangles(tiles):
+        side = part.rows.stop - part.rows.start
+        count = round(side / _STRIP) if op is _CPU and part.kind == Kind.CAUSAL and side <= 6 * _STRIP else 1
+        if count <= 1:
+            yield part
+            continue
+        for start, stop in itertools.pairwise(number * side // count for number in range(count + 1)):
+            rows = slice(part.rows.start + start, part.rows.stop)
+            yield part._replace(rows=rows, columns=slice(part.columns.start + start, part.columns.start + stop))
+
+
 def _cover(kinds: np.ndarray) -> Iterator[tuple[Kind, int, int, int, int]]:
     """First the largest causal squares, then runs of one kind, joined with like runs in the rows below."""
     height, width = kinds.shape
@@ -116,7 +131,7 @@ def _native(*tensors: Tensor) -> tuple[Tensor, ...]:
 
 def forward(q: Tensor, k: Tensor, v: Tensor, tiles: Tiles, scoring: Scoring, result: Total, op: Op = _CPU) -> None:
     q, k, v = _native(q, k, v)
-    for part in rectangles(tiles):
+    for part in _calls(tiles, op):
         kind, batch, rows, columns = part
         mask, blind = _mask(q, part, tiles, scoring)
         tensors = *_cut(batch, rows, q), *_cut(batch, columns, k, v)
@@ -129,7 +144,7 @@ def backward(
     q: Tensor, k: Tensor, v: Tensor, upstream: Upstream, tiles: Tiles, scoring: Scoring, sums: Sums, op: Op = _CPU
 ) -> None:
     q, k, v, *by_row = _native(q, k, v, upstream.grad_out, upstream.out, upstream.lse)
-    for part in rectangles(tiles):
+    for part in _calls(tiles, op):
         kind, batch, rows, columns = part
         queries, grad_out, out, lse = _cut(batch, rows, q, *by_row)
         tensors = grad_out, queries, *_cut(batch, columns, k, v), out, lse
