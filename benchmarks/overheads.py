@@ -18,18 +18,24 @@ from harness import Table, seconds, timed
 from torch._dynamo.utils import counters
 
 from cp_compile import runtime, sharded
-from cp_compile.attention import ops, plan
+from cp_compile.attention import digest, ops, plan
+from cp_compile.group_state import GroupState
 
 
 def step(device, lengths):
     """Every step makes its plan afresh, as it does when each batch has other documents."""
     table = Table("overheads", "mask", "tokens", "step", "checks and wrappers", "planning", "share")
-    spent, model = collections.Counter(), recipes.llama(device)
+    spent, model, running = collections.Counter(), recipes.llama(device), ["model"]
 
-    def clocked(name, function, sign=1):
+    def clocked(name, function):
+        """Time within another clocked function counts for the inner one alone."""
+
         def run(*args):
+            running.append(name)
             begin, result = time.perf_counter(), function(*args)
-            spent[name] += sign * (time.perf_counter() - begin)
+            elapsed = time.perf_counter() - begin
+            spent[running.pop()] += elapsed
+            spent[running[-1]] -= elapsed
             return result
 
         return run
@@ -37,12 +43,14 @@ def step(device, lengths):
     call = runtime.CompiledGraph.__call__
 
     def clocked_call(self, *args):
-        with mock.patch.object(self, "compiled", clocked("checks", self.compiled, -1)):
+        with mock.patch.object(self, "compiled", clocked("model", self.compiled)):
             return clocked("checks", call)(self, *args)
 
     with (
         mock.patch.object(runtime.CompiledGraph, "__call__", torch.compiler.disable(clocked_call)),
         mock.patch.object(sharded, "check_gradients", clocked("checks", sharded.check_gradients)),
+        mock.patch.object(GroupState, "settle", clocked("checks", GroupState.settle)),
+        mock.patch.object(digest, "_read", clocked("plans", digest._read)),
         mock.patch.object(ops, "plan_for", clocked("plans", ops.plan_for)),
     ):
         ours = recipes.ours(model)
@@ -51,7 +59,7 @@ def step(device, lengths):
                 inputs, samples = recipes.batch(length, device, mask == "documents"), []
                 for _ in range(14):
                     spent.clear()
-                    plan._slot.cache_clear()
+                    plan._recent.cache_clear()
                     samples.append((timed(functools.partial(ours, *inputs))[1], spent["checks"], spent["plans"]))
                 whole, *parts = map(statistics.median, zip(*samples[1:]))
                 table.row(mask, length, *map(seconds, (whole, *parts)), f"{sum(parts) / whole:.1%}")

@@ -112,13 +112,13 @@ class Agreement:
         """Valid after `finish`."""
         return any(self._hooks)
 
-    def finish(self, is_urgent: bool = True) -> None:
+    def finish(self) -> None:
         """Call after the work is queued. Generators need only agree if it drew from them.
 
-        Unless it `is_urgent`, values that are still on their way are left to a later `verify`.
+        Unless the check `is_urgent`, values that are still on their way are left to a later `verify`.
         """
         self.group.state.settle()
-        if is_urgent or any(self._urgencies):
+        if any(self._urgencies):
             verify(self.group)
         other = _first_unlike(self._states)
         if other and self._device and random_state(self._device) != self._random:
@@ -151,9 +151,17 @@ def _wait_for(group: Group, facts: Facts) -> None:
 
 
 def _compare_details(group: Group, facts: Facts) -> None:
-    """Raises on every rank, or on none. Tensors are summed afresh, unless they have been written to."""
-    group.state.unverified = {}
-    task, group.watch.backward_task = group.watch.backward_task, None  # an error here leaves no rank behind
+    """Raises on every rank, or on none. The ranks are then still in step, and may go on."""
+    state = group.state
+    state.unverified = {}
+    if problem := _first_difference(group, facts):
+        state.watch.backward_task = None
+        state.histories.clear()
+        raise RankMismatchError(f"cp_compile: {problem}")
+
+
+def _first_difference(group: Group, facts: Facts) -> str | None:
+    """Tensors are summed afresh, unless they have been written to."""
     tensors = {key: x for key, x in facts.items() if isinstance(x, Tensor)}
     tensors |= {key: x.tensor for key, x in facts.items() if isinstance(x, _Summed) and x.checksum.holds_for(x.tensor)}
     facts = {**facts, **_summed(tensors, Checksum.start(list(tensors.values())))}
@@ -163,19 +171,17 @@ def _compare_details(group: Group, facts: Facts) -> None:
     shared = [key for key in everyone[0] if all(key in each for each in everyone)]
     for key in sorted(shared, key=lambda key: list(_FIXES).index(key[0])):
         (kind, name, *_), (outlines, values) = key, zip(*(each[key] for each in everyone))
-        subject = f"cp_compile: the {kind} {name}".strip()
+        subject, fix = f"the {kind} {name}".strip(), _FIXES[kind]
         if rank := _first_unlike(outlines):
-            if kind in ("data", "module"):
-                raise RankMismatchError(f"{subject} differs between rank 0 and rank {rank}. {_FIXES[kind]}")
-            raise RankMismatchError(
-                f"{subject} is {outlines[0]} on rank 0 but {outlines[rank]} on rank {rank}. {_FIXES[kind]}"
-            )
+            if kind in ("data", "module"):  # their outlines are hashes
+                return f"{subject} differs between rank 0 and rank {rank}. {fix}"
+            return f"{subject} is {outlines[0]} on rank 0 but {outlines[rank]} on rank {rank}. {fix}"
         rank = _first_unlike(values)
         if rank and facts[key].tensor.is_floating_point():
             rank = _first_beyond_rounding(group, facts[key])
         if rank:
-            raise RankMismatchError(f"{subject} has different values on rank 0 and rank {rank}. {_FIXES[kind]}")
-    group.watch.backward_task = task
+            return f"{subject} has different values on rank 0 and rank {rank}. {fix}"
+    return None
 
 
 def _first_unlike(values: Sequence[Any]) -> int:

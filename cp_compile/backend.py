@@ -75,6 +75,7 @@ def backend(
     if job.is_parallel and averaging.is_offered(group):
         job.defer_sums()
     formulas = job.return_formulas()
+    output_count = len(boundaries.outputs_of(module.graph))
     program, first_look = job.fingerprint() if job.is_parallel else 0, job.pipeline()
     if job.is_parallel:
         internals.allow_guards_on_marked_sizes()
@@ -107,6 +108,7 @@ def backend(
         job.signature,
         job.averaged,
         first_look.edges,
+        len(first_look.edges) == output_count,
         formulas,
         job.heads,
         group,

@@ -37,6 +37,7 @@ class CompiledGraph:
     #: The inputs of whose gradients the graph gives each rank P times its share.
     averaged: Sequence[int]
     edges: Mapping[int, Edge]
+    returns_only_shards: bool
     formulas: Mapping[int, Formula]
     heads: Mapping[int, logits.Head]
     group: Group
@@ -79,8 +80,7 @@ class CompiledGraph:
         first_node = internals.next_node()
         with watch.forward_pass():
             outputs = list(self.compiled(*plain))
-        # Shards go on to another graph or to a gather, either of which verifies before anything whole is seen.
-        agreement.finish(is_urgent=len(outputs) > 2 * len(self.edges))
+        agreement.finish()
         if not self.edges:
             self.group.state.ledger.end_chain()
         for number, x in enumerate(outputs):
@@ -112,7 +112,9 @@ class CompiledGraph:
         facts["module", ""] = module = fingerprint(first_checks)
         takes_shards = any(formal.stays_sharded for formal in self.signature)
         begins_step = state.ledger.begin_call((self.program, module), takes_shards)
-        is_urgent = begins_step or len(unchanged) < len(first_checks)  # FSDP2 frees parameters after the call
+        compares_parameters = len(unchanged) < len(first_checks)  # which FSDP2 frees after the call
+        # Shards go on to another graph or to a gather, either of which verifies before anything whole is seen.
+        is_urgent = begins_step or compares_parameters or not self.returns_only_shards
         return Agreement(self.group, facts, self.device, unchanged, writes, has_hooks, is_urgent)
 
     def _watch_backward(self, node: Any, outputs: Sequence[Any], call: int) -> None:

@@ -5,15 +5,13 @@ Run as a script, this file compiles `PROGRAMS` and prints what it finds. The tes
 
 import json
 import math
-import os
 import re
-import subprocess
-import sys
 
 import pytest
 import torch
 import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
+from uninterpreted import findings_of
 
 pytestmark = pytest.mark.slow
 RANKS, SHARD = 8, 8192
@@ -76,11 +74,7 @@ def main():
 
 @pytest.fixture(scope="module")
 def found():
-    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    environment["PYTHONPATH"] = os.pathsep.join(sys.path)
-    result = subprocess.run([sys.executable, __file__], env=environment, capture_output=True, text=True)
-    assert result.returncode == 0, result.stderr
-    return json.loads(result.stdout.splitlines()[-1])
+    return findings_of(__file__)
 
 
 def wrapper(compiled):

@@ -6,8 +6,6 @@ With CP_COMPILE_SWEEP=1 they cover every candidate shape on sm_90, and more card
 
 import json
 import os
-import subprocess
-import sys
 from dataclasses import replace
 
 import pytest
@@ -15,6 +13,7 @@ import torch
 from absent_card import SHARED_MEMORY
 from kernel_cases import CAUSAL, DISTANCE, SCORE, SMALL, WHOLE, add_up, build, every_op, real
 from offline_card import compile_copies, compile_for, forward
+from uninterpreted import findings_of
 
 from cp_compile import expr
 from cp_compile.expr import KV, ROW, H, Q, apply, cast, load
@@ -99,11 +98,7 @@ def main():
 
 @pytest.fixture(scope="module")
 def found():
-    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    environment["PYTHONPATH"] = os.pathsep.join(sys.path)
-    result = subprocess.run([sys.executable, __file__], env=environment, capture_output=True, text=True)
-    assert result.returncode == 0, result.stderr
-    return json.loads(result.stdout.splitlines()[-1])
+    return findings_of(__file__)
 
 
 def candidates(kernel, card, case):

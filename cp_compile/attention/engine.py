@@ -31,10 +31,20 @@ class _Buffer(NamedTuple):
     totals: Sequence[Total]
 
 
+class _Work(NamedTuple):
+    """One call of a kernel."""
+
+    by_query: Sequence[Tensor]  # q, and in the backward pass an `Upstream`
+    kv: Sequence[Tensor]
+    totals: Sequence[Total]  # for the queries, and in the backward pass for the keys
+    row_totals: Sequence[Total]
+    tiles: Tiles
+    scoring: Scoring
+
+
+_Attend = Callable[[_Work], None]
 #: Makes the totals for a buffer's tensors.
 _Totals = Callable[[Sequence[Sequence[Tensor]]], Sequence[Total]]
-#: Runs the kernels, on the queries' and the keys' tensors that are cut by heads, into those totals.
-_Attend = Callable[[Sequence[Tensor], Sequence[Tensor], Sequence[Total], Tiles, Scoring, Sequence[Total]], None]
 
 
 class Attention:
@@ -61,16 +71,9 @@ class Attention:
         def totals(tensors: Sequence[Sequence[Tensor]]) -> list[Total]:
             return [Total.attention(tensors[0][0], width, self.plan.is_long)]
 
-        def attend(
-            by_query: Sequence[Tensor],
-            kv: Sequence[Tensor],
-            results: Sequence[Total],
-            tiles: Tiles,
-            scoring: Scoring,
-            _: Sequence[Total],
-        ) -> None:
-            q, (k, v) = by_query[0], kv
-            choose(self.plan.wishes, q, k, v, tiles, scoring, None).forward(q, k, v, tiles, scoring, results[0])
+        def attend(work: _Work) -> None:
+            (q,), (k, v), (result,), _, tiles, scoring = work
+            choose(self.plan.wishes, q, k, v, tiles, scoring, None).forward(q, k, v, tiles, scoring, result)
 
         (result,), _ = self._sweep([self.q], totals, lambda _: (), attend)
         if self.call.q_layout is None and self.call.kv_layout is not None:
@@ -92,18 +95,10 @@ class Attention:
             zeros = [self._zeros_for_operand(rows[i][0], i, dtype) for i in moving]
             return [Total.gradients(tensors[0][0], is_long=is_long), *map(Total.starting_from, zeros)]
 
-        def attend(
-            by_query: Sequence[Tensor],
-            kv: Sequence[Tensor],
-            results: Sequence[Total],
-            tiles: Tiles,
-            scoring: Scoring,
-            by_row: Sequence[Total],
-        ) -> None:
-            (q, *rest), (k, v) = by_query, kv
-            known = Upstream(*rest)
-            own = {i: self._as_operand(total.current()[0], i) for i, total in zip(moving, by_row)}
-            sums = Sums(results[0], results[1], operand_grads | own)
+        def attend(work: _Work) -> None:
+            (q, *rest), (k, v), (dq, dkv), row_totals, tiles, scoring = work
+            own = {i: self._as_operand(total.current()[0], i) for i, total in zip(moving, row_totals)}
+            known, sums = Upstream(*rest), Sums(dq, dkv, operand_grads | own)
             choose(self.plan.wishes, q, k, v, tiles, scoring, known).backward(q, k, v, known, tiles, scoring, sums)
 
         lse = upstream.lse.nan_to_num(math.nan, math.inf, 0.0)
@@ -158,13 +153,13 @@ class Attention:
         by_query, kv, by_row = queries.tensors[0], keys.tensors[0], queries.totals[1:]
         totals = [queries.totals[0], *keys.totals]
         if len(self.plan.head_parts) == 1:
-            attend(by_query, kv, totals, tiles, scoring, by_row)
+            attend(_Work(by_query, kv, totals, by_row, tiles, scoring))
             return
         for heads, kv_heads in self.plan.head_parts:
             cuts = [x[:, heads] for x in by_query], [x[:, kv_heads] for x in kv]
             parts = [Total(tensors[0], total.fields, total.merges) for tensors, total in zip(cuts, totals)]
             shifted = dataclasses.replace(scoring, first_head=scoring.first_head + heads.start)
-            attend(*cuts, parts, tiles, shifted, by_row)
+            attend(_Work(*cuts, parts, by_row, tiles, shifted))
             for total, part, span in zip(totals, parts, (heads, kv_heads)):
                 total.add(Piece(part.current(), head=span.start))
 
