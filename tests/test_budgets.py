@@ -1,16 +1,16 @@
 """What a GPU rank would launch, copy and wait for, counted without one."""
 
+import contextlib
 from unittest import mock
 
 import counts
 import like_nccl
 import pytest
 import torch
-import torch.distributed as dist
 import torch.nn.functional as F
 from models import causal_lm, packed_batch
 from oracle import assert_close, cp, recording
-from ranks import group
+from ranks import Pool, group
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
@@ -113,15 +113,15 @@ def test_a_backward_pass_ends_a_step(queued):
 
 def _stuck_device():
     """Rank 1's device never gets to its checksums, as if it stood in a collective."""
-    pair = dist.new_group([0, 1], use_local_synchronization=True)
-    program = cp(lambda x: F.scaled_dot_product_attention(x, x, x).sum(), mesh=pair, timeout=1)
+    program = cp(lambda x: F.scaled_dot_product_attention(x, x, x).sum(), timeout=1)
     program(torch.randn(1, 1, 16, 4))
     with (
-        mock.patch.object(like_nccl.Event, "query", lambda event: pair.rank() == 0),
+        mock.patch.object(like_nccl.Event, "query", lambda event: group().rank() == 0),
         pytest.raises(cp_compile.RankFailureError, match="after 1 s"),
     ):
         program(torch.randn(1, 1, 16, 4))
 
 
-def test_a_wait_for_the_device_is_watched(queued):
-    queued.run(2, _stuck_device)
+def test_a_wait_for_the_device_is_watched():
+    with contextlib.closing(Pool(2, "like nccl")) as pair:  # its group does not survive
+        pair.run(2, _stuck_device)
