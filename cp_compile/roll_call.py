@@ -95,7 +95,9 @@ class Roll:
         if asked == self._answered:
             return
         self._answered = asked
-        stacks = {thread: list(traceback.walk_stack(frame)) for thread, frame in sys._current_frames().items()}
+        # Without this thread, whose frame would form a cycle that keeps the others' tensors alive.
+        me = threading.get_ident()
+        stacks = {thread: list(traceback.walk_stack(x)) for thread, x in sys._current_frames().items() if thread != me}
         if any(_module(frame) in internals.COMPILERS for stack in stacks.values() for frame, _ in stack):
             self.store.add("compiling", 1)
         main = stacks.get(threading.main_thread().ident or 0, [])

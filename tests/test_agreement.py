@@ -56,7 +56,7 @@ def _disagree(what):
         ("seed", ["generators", "manual_seed"]),
     ],
 )
-@pytest.mark.parametrize("ranks", ["pool", "queued"])
+@pytest.mark.parametrize("ranks", [pytest.param("pool", marks=pytest.mark.slow), "queued"])
 def test_every_rank_raises(request, ranks, what, words):
     first, *others = request.getfixturevalue(ranks).run(3, _disagree, what)
     assert others == [first] * 2

@@ -57,6 +57,7 @@ def _chunks():
     epoch(program, [((torch.randn(1, 2, n, 8, requires_grad=True),), {}) for n in (768, 700, 650)])
 
 
+@pytest.mark.slow
 def test_a_length_padded_and_cut_into_chunks(pool):
     pool.run(2, _chunks)
 

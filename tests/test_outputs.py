@@ -162,6 +162,7 @@ def _chained():
         assert length == 19 or length == 20 or not [x for x in events if "gather_output" in x.name()]
 
 
+@pytest.mark.slow
 def test_shards_pass_between_graphs_with_no_gather(pool):
     pool.run(2, _chained)
 

@@ -5,6 +5,7 @@ CP_COMPILE_PROGRAMS sets how many are tried. A failure is shrunk to the fewest s
 
 import os
 
+import pytest
 import torch
 import torch.nn.functional as F
 from hypothesis import HealthCheck, given, settings
@@ -75,6 +76,7 @@ def _run(names, shapes):
         assert record.attention[0].call.group.size == group().size()
 
 
+@pytest.mark.slow
 @settings(
     max_examples=int(os.environ.get("CP_COMPILE_PROGRAMS", "6")),
     derandomize=True,

@@ -3,6 +3,7 @@
 import copy
 from unittest import mock
 
+import pytest
 from models import GPT, tokens
 from oracle import assert_close, cp, recording
 from ranks import group
@@ -25,5 +26,6 @@ def _step():
     assert cp_compile.rowwise._compile.cache_info().currsize
 
 
+@pytest.mark.slow
 def test_a_step_with_fsdp_and_inductor(pool):
     pool.run(2, _step)

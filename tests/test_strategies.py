@@ -144,6 +144,7 @@ def _as_on_a_gpu(strategy):
         _run("documents", 150, {"heads": 6, "kv_heads": 2, "batch": 2}, strategy=strategy, kernel="triton")
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(torch.cuda.is_available(), reason="the ranks use the CPU, and so the interpreter")
 @pytest.mark.parametrize(("strategy", "ranks"), [("ring", 3), ("all_to_all", 4)])
 def test_with_the_triton_kernels_for_tiles_and_copies(queued, strategy, ranks):

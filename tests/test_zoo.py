@@ -9,6 +9,7 @@ def _evaluate(name):
     return evaluate(name, group())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["ViT", "Wan 2.1"])
 def test_architecture(pool, name):
     for error, share, _ in pool.run(2, _evaluate, name):
