@@ -33,6 +33,8 @@ EXAMPLES = [
     *((op, X) for op in (aten.alias.default, aten.detach.default, aten.clone.default, aten._to_copy.default)),
     (aten._conj.default, torch.complex(X, Y)),
     (aten.full.default, [N, N], 2.0),
+    (aten.fill.Scalar, X, 2.0),
+    (aten.zero.default, X),
     (aten.empty.memory_format, [N, N]),
     (aten.empty_permuted.default, [N, N], [1, 0]),
     *((op, X.abs(), V) for op in (aten.floor_divide.default, aten.complex.default, aten.polar.default)),
