@@ -65,7 +65,7 @@ STEPS = {
 def _run(names, shapes):
     source = "".join(f"    h = STEPS[{name!r}](h, w, ids)\n" for name in names)  # a loop would hide its breaks
     scope = {"STEPS": STEPS, "attend": attend, "__name__": __name__}
-    exec(f"def program(x, w, ids):\n    h = first = attend(x @ w)\n{source}    return h, first * h, h.mean()", scope)
+    exec(f"def program(x, w, ids):\n    h = first = attend(x @ w)\n{source}    return h, first * h, h.var()", scope)
     compiled = cp(scope["program"], fullgraph=False, strict=False)
     for batch, length in shapes:
         x, w = torch.randn(batch, length, WIDTH).double(), torch.randn(WIDTH, WIDTH).double() / 3
