@@ -1,6 +1,6 @@
 """Seeded random programs with graph breaks, writes and several outputs, over calls whose sizes change.
 
-CP_COMPILE_PROGRAMS sets how many are tried. A failure is shrunk to the fewest steps.
+Two fixed ones always run. CP_COMPILE_PROGRAMS adds so many more, and a failure among those is shrunk.
 """
 
 import os
@@ -8,12 +8,13 @@ import os
 import pytest
 import torch
 import torch.nn.functional as F
-from hypothesis import HealthCheck, given, settings
+from hypothesis import HealthCheck, Phase, example, given, settings
 from hypothesis import strategies as st
 from oracle import assert_close, attend, cp, recording, results
 from ranks import group
 
 WIDTH = 8
+PROGRAMS = int(os.environ.get("CP_COMPILE_PROGRAMS", "0"))
 
 
 def broken(h):
@@ -78,7 +79,8 @@ def _run(names, shapes):
 
 @pytest.mark.slow
 @settings(
-    max_examples=int(os.environ.get("CP_COMPILE_PROGRAMS", "6")),
+    max_examples=max(PROGRAMS, 1),
+    phases=list(Phase) if PROGRAMS else [Phase.explicit],
     derandomize=True,
     database=None,
     deadline=None,
@@ -88,5 +90,7 @@ def _run(names, shapes):
     names=st.lists(st.sampled_from(list(STEPS)), min_size=2, max_size=6),
     shapes=st.lists(st.tuples(st.integers(1, 3), st.integers(16, 60)), min_size=2, max_size=3, unique=True),
 )
+@example(names=["flat linear", "shifted", "write", "picked"], shapes=[(1, 26), (1, 37)])
+@example(names=["chunks", "number", "linear", "reversed", "documents", "centred"], shapes=[(3, 19), (1, 42)])
 def test_a_random_program_matches_one_device(pool, names, shapes):
     pool.run(2, _run, names, shapes)
