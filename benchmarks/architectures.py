@@ -1,12 +1,13 @@
-"""Small instances of many architectures, built from their configs, each with a batch."""
+"""Small instances of many architectures, built from their configs, each with a function that makes batches."""
 
 import functools
 
 import diffusers
+import tokenizers
 import torch
 import transformers
 
-LENGTH, VOCABULARY = 181, 96
+VOCABULARY = 96
 TEXT = {
     "vocab_size": VOCABULARY,
     "hidden_size": 32,
@@ -31,52 +32,84 @@ BART = TWO_STACKS | {
 }
 
 
-def ids(length=LENGTH):
-    return torch.randint(4, VOCABULARY, (2, length))
+def ids(rows, length):
+    return torch.randint(4, VOCABULARY, (rows, length))
 
 
-def padding(length=LENGTH):
-    return (torch.arange(length) < torch.tensor([[length], [length - 40]])).long()
+def collated(tokens):
+    """Rows of different lengths, padded and labelled by transformers' own collator."""
+    vocabulary = tokenizers.Tokenizer(tokenizers.models.WordLevel({"pad": 0}, "pad"))
+    collate = transformers.DataCollatorForLanguageModeling(
+        transformers.PreTrainedTokenizerFast(tokenizer_object=vocabulary, pad_token="pad"), mlm=False
+    )
+    return dict(collate([{"input_ids": row[: len(row) - 13 * i].tolist()} for i, row in enumerate(tokens)]))
 
 
-def language():
-    tokens = ids()
-    return {"input_ids": tokens, "labels": tokens, "attention_mask": padding()}
+def language(rows, length):
+    return collated(ids(rows, length))
 
 
-def translation():
-    return {"input_ids": ids(), "attention_mask": padding(), "labels": ids(97)}
+def translation(rows, length):
+    return language(rows, length) | {"labels": language(rows, length // 2 + 7)["labels"]}
 
 
-def pictures():
-    return {"pixel_values": torch.randn(2, 3, 52, 52)}
+def speech(rows, length):
+    return {"input_features": torch.randn(rows, 8, 362), "labels": language(rows, length // 2 + 7)["labels"]}
 
 
-def captioned():
-    tokens = ids(LENGTH + 60)
+def pictures(rows, length):
+    """These models take one size of picture."""
+    return {"pixel_values": torch.randn(rows, 3, 52, 52)}
+
+
+def classified(rows, length):
+    return pictures(rows, length) | {"labels": torch.randint(2, (rows,))}
+
+
+def captioned(rows, length):
+    tokens = ids(rows, length + 169)
     tokens[:, 7 : 7 + 169] = 3
-    return {"input_ids": tokens, "labels": tokens, **pictures()}
+    return collated(tokens) | pictures(rows, length)
 
 
 def from_config(name, batch, **config):
     kind = getattr(transformers, name)
-    return lambda: (kind(kind.config_class(**config)), batch())
+    return lambda: (kind(kind.config_class(**config)), batch)
 
 
 def causal(family, base=GROUPED, **config):
     return from_config(f"{family}ForCausalLM", language, **base | config)
 
 
-def diffusion(name, config, **shapes):
-    def build():
-        batch = {key: torch.randn(shape) if isinstance(shape, tuple) else shape for key, shape in shapes.items()}
-        return getattr(diffusers, name)(**config), batch | {"return_dict": False}
+def diffusion(name, config, inputs):
+    """`inputs` gives a tensor or a shape for each argument."""
 
-    return build
+    def batch(rows, length):
+        found = {"timestep": torch.randint(1000, (rows,)), "return_dict": False} | inputs(rows, length)
+        return {key: torch.randn(x) if isinstance(x, tuple) else x for key, x in found.items()}
+
+    return lambda: (getattr(diffusers, name)(**config), batch)
+
+
+def video(rows, length):
+    return {"hidden_states": (rows, 4, length // 32, 14, 2 * (length // 16)), "encoder_hidden_states": (rows, 7, 16)}
+
+
+def prompt(rows):
+    return {"encoder_hidden_states": (rows, 7, 16), "pooled_projections": (rows, 8)}
+
+
+def patches(rows, length):
+    positions = {"img_ids": (length, 3), "txt_ids": (7, 3)}
+    return {"hidden_states": (rows, length, 4), "timestep": torch.rand(rows)} | positions | prompt(rows)
+
+
+def latents(rows, length):
+    side = 2 * (length // 14 + 2)
+    return {"hidden_states": (rows, 4, side, side)}
 
 
 masked_lm = functools.partial(from_config, batch=language, **TEXT)
-STEP = torch.tensor([3, 500])
 HEADS = {"num_attention_heads": 2, "attention_head_dim": 12, "num_layers": 1}
 
 ARCHITECTURES = {
@@ -129,11 +162,9 @@ ARCHITECTURES = {
     ),
     "BART": from_config("BartForConditionalGeneration", translation, **BART),
     "Whisper": from_config(
-        "WhisperForConditionalGeneration",
-        lambda: {"input_features": torch.randn(2, 8, 2 * LENGTH), "labels": ids(53)},
-        **BART | {"num_mel_bins": 8, "max_source_positions": LENGTH},
+        "WhisperForConditionalGeneration", speech, **BART | {"num_mel_bins": 8, "max_source_positions": 181}
     ),
-    "ViT": from_config("ViTForImageClassification", lambda: pictures() | {"labels": torch.tensor([0, 1])}, **VISION),
+    "ViT": from_config("ViTForImageClassification", classified, **VISION),
     "DINOv2": from_config("Dinov2Model", pictures, **VISION),
     "SigLIP": from_config("SiglipVisionModel", pictures, **VISION),
     "LLaVA": from_config(
@@ -146,7 +177,7 @@ ARCHITECTURES = {
         "WanTransformer3DModel",
         HEADS
         | {"in_channels": 4, "out_channels": 4, "text_dim": 16, "freq_dim": 16, "ffn_dim": 48, "rope_max_seq_len": 32},
-        **{"hidden_states": (2, 4, 5, 14, 22), "timestep": STEP, "encoder_hidden_states": (2, 7, 16)},
+        video,
     ),
     "Flux": diffusion(
         "FluxTransformer2DModel",
@@ -158,8 +189,7 @@ ARCHITECTURES = {
             "pooled_projection_dim": 8,
             "axes_dims_rope": (4, 4, 4),
         },
-        **{"hidden_states": (2, LENGTH, 4), "encoder_hidden_states": (2, 7, 16), "pooled_projections": (2, 8)},
-        **{"timestep": STEP / 1000, "img_ids": (LENGTH, 3), "txt_ids": (7, 3)},
+        patches,
     ),
     "SD3": diffusion(
         "SD3Transformer2DModel",
@@ -172,16 +202,11 @@ ARCHITECTURES = {
             "pooled_projection_dim": 8,
         }
         | {"caption_projection_dim": 24, "pos_embed_max_size": 16},
-        **{
-            "hidden_states": (2, 4, 26, 26),
-            "encoder_hidden_states": (2, 7, 16),
-            "pooled_projections": (2, 8),
-            "timestep": STEP,
-        },
+        lambda rows, length: latents(rows, length) | prompt(rows),
     ),
     "DiT": diffusion(
         "DiTTransformer2DModel",
         HEADS | {"sample_size": 26, "in_channels": 4, "out_channels": 4},
-        **{"hidden_states": (2, 4, 26, 26), "timestep": STEP, "class_labels": torch.tensor([1, 2])},
+        lambda rows, length: latents(rows, length) | {"class_labels": torch.randint(9, (rows,))},
     ),
 }

@@ -1,55 +1,71 @@
-"""Trains one step of each architecture on all ranks, and compares it with one device.
+"""Takes each architecture through a short epoch on all ranks, and compares every step with one device.
 
-torchrun --standalone --nproc-per-node 2 benchmarks/zoo.py
+    torchrun --standalone --nproc-per-node 2 benchmarks/zoo.py
 
 FLOPs are those of the matrix products, convolutions and attention in each rank's graphs, forward and
 backward. With a sharded share s, the P ranks together run s + (1 - s) P times what one rank alone does.
 """
 
+import contextlib
 import math
 import warnings
+from typing import NamedTuple
 from unittest import mock
 
 import harness
 import torch
 import torch.distributed as dist
 from architectures import ARCHITECTURES
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.flop_counter import flop_registry
 
 import cp_compile
 from cp_compile.attention.engine import Attention
 from cp_compile.passes.nodes import packet, value, values
 from cp_compile.passes.pipeline import Pipeline
+from cp_compile.torch_internals import hint
+
+#: The rows and the length of each batch.
+TRAINING, EVALUATION, IN_BFLOAT16 = [(4, 181), (3, 150), (2, 167)], (3, 131), (2, 142)
+UNDER_INDUCTOR = ["Llama", "Mistral", "Gemma 2", "GPT-2", "Mixtral", "LFM2", "BERT", "T5", "ViT", "Flux"]
+
+
+class Outcome(NamedTuple):
+    error: float  # the largest in float32, relative to one device
+    bfloat16_error: float  # against float32, as a multiple of one device's own
+    share: float  # of the FLOPs that were sharded, in the step where it is least
+    fallbacks: list
 
 
 def step(model, batch):
-    """The loss and all gradients. A model with no loss gets the mean square of its first output."""
-    output = model(**batch)
-    first = next(x for x in tree_leaves(output) if isinstance(x, torch.Tensor))
-    loss = first if first.ndim == 0 else (first - 0.5).square().mean()
-    grads = torch.autograd.grad(loss, [x for x in model.parameters() if x.requires_grad], materialize_grads=True)
-    return loss.detach(), torch.cat([x.flatten() for x in grads])
+    """The first output's values, or the loss, and all gradients. A model with no loss gets a mean square."""
+    first = next(x for x in tree_leaves(model(**batch)) if isinstance(x, torch.Tensor))
+    loss = first if first.ndim == 0 else (first.float() - 0.5).square().mean()
+    parameters = [x for x in model.parameters() if x.requires_grad and torch.is_grad_enabled()]
+    grads = torch.autograd.grad(loss, parameters, materialize_grads=True) if parameters else []
+    return [cp_compile.full(first).detach()] + ([torch.cat([x.flatten() for x in grads])] if grads else [])
 
 
 def graph_flops(graph):
+    def sized(x):
+        x = tree_map_only(torch.Tensor, lambda x: torch.empty(list(map(hint, x.shape)), device="meta"), x)
+        return tree_map_only(torch.SymInt, hint, x)
+
     total = 0
     for node in graph.nodes:
         if "grouped_mm" in str(node.target):
-            rows, weights = values(node.args[:2])
+            rows, weights = sized(values(node.args[:2]))
             total += 2 * math.prod(rows.shape) * weights.shape[-1] * len(tree_leaves(value(node)))
         elif packet(node) in flop_registry:
-            total += flop_registry[packet(node)](*values(node.args), out_val=value(node), **values(node.kwargs))
+            args, kwargs, result = sized([list(values(node.args)), dict(values(node.kwargs)), value(node)])
+            total += flop_registry[packet(node)](*args, out_val=result, **kwargs)
     return total
 
 
-def evaluate(name, group):
-    """The relative error of loss and gradients, the sharded share of FLOPs, and the fallback gathers."""
-    torch.manual_seed(0)
-    model, batch = ARCHITECTURES[name]()
-    model.eval()  # no dropout, so that the results can be compared
-    flops, fallbacks = [], []  # pairs: of the program, and of this rank
-    run, forward = Pipeline.run, Attention.forward
+@contextlib.contextmanager
+def counting(fallbacks):
+    """Pairs of FLOPs, the program's and this rank's: of the graphs that compile, and of the attention that runs."""
+    flops, run, forward = [], Pipeline.run, Attention.forward
 
     def count_graph(self, graph, until=None):
         graph.eliminate_dead_code()
@@ -65,26 +81,65 @@ def evaluate(name, group):
         flops.append((pairs.sum() * per_pair, pairs[call.group.rank] * per_pair))
         return forward(self)
 
+    with (
+        mock.patch.object(Pipeline, "run", count_graph),
+        mock.patch.object(Attention, "forward", count_attention),
+        torch._inductor.config.patch(fx_graph_cache=False),  # a cached graph would go uncounted
+    ):
+        yield flops
+
+
+def epoch(build, group, compiler="eager", sizes=TRAINING, evaluates=True):
+    """Training steps of these sizes; then, if it `evaluates`, an evaluation and a step under autocast."""
+    torch.manual_seed(0)
     torch.compiler.reset()
-    compiled = torch.compile(model, backend="cp", dynamic=False, options={"compiler": "eager", "mesh": group})
-    with mock.patch.object(Pipeline, "run", count_graph), mock.patch.object(Attention, "forward", count_attention):
-        actual = step(compiled, batch)
-    error = max(float((a - b).norm() / b.norm()) for a, b in zip(actual, step(model, batch)))
-    totals = torch.tensor(flops, dtype=torch.float64).sum(0)
-    dist.all_reduce(totals[1:], group=group)
-    return error, (group.size() - float(totals[1] / totals[0])) / (group.size() - 1), fallbacks
+    model, make_batch = build()
+    model.eval()  # no dropout, so that the results can be compared
+    compiled = torch.compile(model, backend="cp", options={"compiler": compiler, "mesh": group})
+    optimizer, errors, shares, fallbacks = torch.optim.SGD(model.parameters(), 0.01), [], [], []
+
+    def counted_step(batch):
+        with counting(fallbacks) as flops:
+            found = step(compiled, batch)
+        totals = torch.tensor(flops, dtype=torch.float64).sum(0)
+        dist.all_reduce(totals[1:], group=group)
+        shares.append((group.size() - float(totals[1] / totals[0])) / (group.size() - 1))
+        return found
+
+    for size in sizes:
+        batch = make_batch(*size)
+        found = counted_step(batch)
+        errors.append(harness.error(found, step(model, batch)))
+        trained = [x for x in model.parameters() if x.requires_grad]
+        for x, grad in zip(trained, found[1].split([x.numel() for x in trained])):
+            x.grad = grad.view_as(x)
+        optimizer.step()
+    if not evaluates:
+        return Outcome(max(errors), math.nan, min(shares), fallbacks)
+    with torch.no_grad():
+        batch = make_batch(*EVALUATION)
+        errors.append(harness.error(counted_step(batch), step(model, batch)))
+    batch = make_batch(*IN_BFLOAT16)
+    exact = step(model, batch)
+    with torch.autocast("cpu", torch.bfloat16):
+        ours, theirs = (harness.error(x, exact) for x in (counted_step(batch), step(model, batch)))
+    return Outcome(max(errors), ours / theirs, min(shares), fallbacks)
 
 
-def zoo(device, _):
+def tabulate(title, names, compiler):
     warnings.simplefilter("ignore", cp_compile.ShardingWarning)
-    table = harness.Table("zoo", "Architecture", "Error", "Sharded FLOPs", "Fallback gathers")
-    for name in ARCHITECTURES:
-        error, share, fallbacks = evaluate(name, dist.group.WORLD)
+    table = harness.Table(title, "Architecture", "Error", "Error in bf16", "Sharded FLOPs", "Fallback gathers")
+    for name in names:
+        error, bfloat16_error, share, fallbacks = epoch(ARCHITECTURES[name], dist.group.WORLD, compiler)
         ops = ", ".join(sorted({x.op.split(".")[1] for x in fallbacks}))
-        table.row(name, f"{error:.0e}", f"{share:.1%}", f"{len(fallbacks)} ({ops})" if fallbacks else 0)
-        assert error < 1e-5
+        table.row(name, f"{error:.0e}", f"{bfloat16_error:.1f}x", f"{share:.1%}", ops or "none")
+        assert error < 1e-5 and bfloat16_error < 2
     table.finish()
 
 
 if __name__ == "__main__":
-    harness.main(__doc__, {"zoo": (zoo, None)})
+    tables = {
+        "zoo": (lambda *_: tabulate("zoo", ARCHITECTURES, "eager"), None),
+        "zoo-inductor": (lambda *_: tabulate("zoo-inductor", UNDER_INDUCTOR, "inductor"), None),
+    }
+    harness.main(__doc__, tables)

@@ -22,8 +22,8 @@ from cp_compile.torch_internals import uncounted
 _SAME_BATCH = (
     "Every rank of a context-parallel group must pass the same, whole batch. Do not shard it, and replace a "
     "DistributedSampler by cp_compile.sampler. To add data parallelism, pass the group's ranks as the option 'mesh'."
-    " If the input is drawn at random, call torch.manual_seed with one seed on all ranks. If it is uninitialised, as "
-    "in pipelining's trial run, fill it, or give each stage its input_args and output_args."
+    " If the input is drawn at random, call torch.manual_seed with one seed on all ranks. If it comes from "
+    "torch.empty, fill it."
 )
 _FIXES = {
     "step": "Every rank must make the same compiled calls, backward passes and gathers, in the same order.",

@@ -50,7 +50,7 @@ def backend(
 ) -> Callable[..., Any]:
     if internals.is_compiling_autograd():
         raise NotImplementedError(
-            "cp_compile compiles the backward pass together with the forward pass, so it cannot work under compiled "
+            "cp_compile: the backward pass is compiled together with the forward pass, which rules out compiled "
             "autograd. Set torch._dynamo.config.compiled_autograd = False."
         )
     ours, theirs = _split_options(mode, options or {})

@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
+import torch
 from torch.fx import Graph, GraphModule
 
 from cp_compile import torch_internals as internals
@@ -67,6 +68,7 @@ def without_inductor(module: GraphModule, inputs: Sequence[Any], run: JointPass)
 
     compile_graph = internals.aot_autograd(
         fw_compiler=lambda graph, _: internals.make_boxed_func(graph),
+        bw_compiler=lambda graph, _: internals.make_boxed_func(functools.partial(_for_each_gradient, graph)),
         inference_compiler=lambda graph, _: internals.make_boxed_func(prepared(graph)),
         partition_fn=lambda joint, inputs, **kwargs: internals.min_cut_rematerialization_partition(
             prepared(joint), inputs, compiler="inductor", **kwargs
@@ -76,6 +78,16 @@ def without_inductor(module: GraphModule, inputs: Sequence[Any], run: JointPass)
     )
     with internals.enable_python_dispatcher(), internals.recomputing_cheap_values():
         return compile_graph(module, inputs)
+
+
+def _for_each_gradient(backward: GraphModule, *args: Any) -> Sequence[Any]:
+    """Under ``is_grads_batched``, a backward graph runs once for each upstream gradient."""
+    plain = list(map(internals.unbatched, args))
+    counts = [len(x) for x, given in zip(plain, args) if x is not given]
+    if not counts:
+        return backward(*args)
+    runs = [backward(*(x if x is given else x[i] for x, given in zip(plain, args))) for i in range(counts[0])]
+    return [None if grads[0] is None else internals.batched(torch.stack(grads)) for grads in zip(*runs)]
 
 
 class _Seen(BaseException):

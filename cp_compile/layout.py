@@ -152,10 +152,10 @@ class Shard:
 
     def take(self, whole: Tensor, rank: int) -> Tensor:
         """A contiguous copy of the rank's part."""
-        factored = whole.unflatten(self.dim, (self.outer, self.layout.length))
+        factored = whole.reshape(*whole.shape[: self.dim], self.outer, self.layout.length, *whole.shape[self.dim + 1 :])
         runs = [(0, 0), *((start, stop) for owner, start, stop in self.layout.runs() if owner == rank)]
         part = torch.cat([factored.narrow(self.dim + 1, start, stop - start) for start, stop in runs], self.dim + 1)
-        return part.flatten(self.dim, self.dim + 1).contiguous()
+        return part.reshape(self.shape(whole.shape, rank)).contiguous()
 
     def encode(self) -> list[Size]:
         """As an op's argument."""

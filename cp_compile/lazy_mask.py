@@ -32,18 +32,12 @@ class Recipe:
         return self.data
 
 
-class _Traceable(expr.Values):
-    def indices(self, node: expr.Expr) -> tuple[Tensor, ...]:
-        """Indexing would read the value of an index that has no dimensions."""
-        return tuple(map(torch.atleast_1d, super().indices(node)))
-
-
 def evaluate(formula: str, operands: Sequence[Tensor], like: Tensor, shape: Sequence[Size]) -> Tensor:
     variables = {
         variable.value: torch.arange(size, device=like.device)[(..., *[None] * dim)]
         for dim, (variable, size) in enumerate(zip(VARIABLES, reversed(shape)))
     }
-    entries = _Traceable(variables, operands)(expr.from_text(formula))
+    entries = expr.Values(variables, operands)(expr.from_text(formula))
     return entries.to(like.dtype).expand(list(shape)).clone(memory_format=torch.contiguous_format)
 
 

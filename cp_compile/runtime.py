@@ -49,6 +49,8 @@ class CompiledGraph:
 
     @torch.compiler.disable
     def __call__(self, *args: Any) -> Sequence[Any]:
+        if internals.in_pipeline_trial():
+            args = tuple(map(_initialised, args, self.signature))
         plain = [_unwrapped(x, formal) if formal.is_lazy else x for x, formal in zip(args, self.signature)]
         plain += [extra for x, formal in zip(args, self.signature) if formal.is_lazy for extra in _extras(x, formal)]
         # DDP's graph splitting makes a first call on fake tensors, to learn the inputs of the next piece.
@@ -123,6 +125,11 @@ class CompiledGraph:
 
         @torch.compiler.disable
         def check(grads: Sequence[Tensor | None]) -> None:
+            if self.settings.compiler == "inductor" and any(x is not None and internals.is_batched(x) for x in grads):
+                raise NotImplementedError(
+                    "cp_compile: Inductor cannot run is_grads_batched=True. "
+                    'Loop over the batch, or set compiler="eager".'
+                )
             given = {i: "a shard" if i in shards else _comparable(x) for i, x in enumerate(grads) if x is not None}
             sharded.check_gradients(group, str(call), given)
             if self.replays:
@@ -137,6 +144,13 @@ class CompiledGraph:
 
         node.register_prehook(check)
         node.register_hook(done)
+
+
+def _initialised(x: Any, formal: Input) -> Any:
+    """Pipelining's trial run passes uninitialised tensors, on which the ranks would not agree."""
+    if type(x) is not Tensor or formal.is_state or 0 in x.stride():
+        return x
+    return x.new_empty_strided(x.shape, x.stride()).copy_(x).zero_()
 
 
 def _unwrapped(x: Any, formal: Input) -> Tensor:

@@ -201,11 +201,7 @@ def check_gradients(group: Group, call: str, grads: Mapping[int, Any]) -> None:
 
     The caller must `verify` before it writes a gradient.
     """
-    if any(isinstance(x, Tensor) and internals.is_batched(x) for x in grads.values()):
-        raise NotImplementedError(
-            "cp_compile: like Inductor, we cannot run is_grads_batched=True. Loop over the batch."
-        )
-    facts = {("gradient", f"of output {number}"): x for number, x in grads.items()}
+    facts = {("gradient", f"of output {number}"): internals.unbatched(x) for number, x in grads.items()}
     place = {("step", ""): f"the backward pass of call {call}", ("gradient", "reaches a set of outputs that"): [*grads]}
     Agreement(group, place | facts)
 

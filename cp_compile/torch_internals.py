@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import functools
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
 from typing import Any
@@ -475,3 +476,25 @@ def round_trip(x: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     if torch.__version__ < "2.16" and dtype.itemsize == 2:  # older ones drop a plain pair of casts
         narrow = narrow.view(torch.int16).bitwise_not().bitwise_not().view(dtype)
     return narrow.to(x.dtype)
+
+
+def unbatched(x: Any) -> Any:
+    """Under ``is_grads_batched``, the plain tensor that has the batch as its first dimension."""
+    return torch._remove_batch_dim(x, _batch_level(), 0, 0) if isinstance(x, Tensor) and is_batched(x) else x
+
+
+def batched(x: Tensor) -> Tensor:
+    return torch._add_batch_dim(x, 0, _batch_level())
+
+
+def _batch_level() -> int:
+    torch._C._vmapmode_increment_nesting()
+    return torch._C._vmapmode_decrement_nesting()
+
+
+def in_pipeline_trial() -> bool:
+    """Whether ``torch.distributed.pipelining`` is calling a stage only to learn the shapes of its outputs."""
+    frame: Any = sys._getframe()
+    while frame and frame.f_code.co_name != "_forward_metadata_inference":
+        frame = frame.f_back
+    return bool(frame)

@@ -1,4 +1,4 @@
-"""Trains a small Llama context-parallel, then compares a step with one device's.
+"""Trains a small Llama context-parallel on padded batches of changing size, then compares a step with one device's.
 
 torchrun --standalone --nproc-per-node 2 examples/demo.py
 """
@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from transformers import LlamaConfig, LlamaForCausalLM
 
-LENGTH, STEPS = 4096, 12
+STEPS = 12
 rank, ranks = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
 device = torch.device("cpu")
 if torch.cuda.device_count() >= ranks:
@@ -28,12 +28,16 @@ def say(text):
         print(text, flush=True)
 
 
-def batch():
-    """Counting by sevens, from anywhere."""
-    return ((torch.randint(256, (1, 1)) + 7 * torch.arange(LENGTH)) % 256).to(device)
+def batch(rows):
+    """Each row counts by sevens, from anywhere and for up to 3,000 tokens. Shorter ones are padded."""
+    lengths = torch.randint(1500, 3000, (rows, 1))
+    positions = torch.arange(int(lengths.max()))
+    ids, is_token = (torch.randint(256, (rows, 1)) + 7 * positions) % 256, positions < lengths
+    inputs = {"input_ids": ids * is_token, "attention_mask": is_token.long(), "labels": ids.where(is_token, -100)}
+    return {name: x.to(device) for name, x in inputs.items()}
 
 
-def measure(model, ids):
+def measure(model, inputs):
     """The gradients, the seconds, and the bytes of activations kept for the backward pass."""
     saved = {}
 
@@ -44,27 +48,27 @@ def measure(model, ids):
     llama.zero_grad()
     begin = time.perf_counter()
     with torch.autograd.graph.saved_tensors_hooks(note, lambda x: x):
-        loss = model(input_ids=ids, labels=ids).loss
+        loss = model(**inputs).loss
     loss.backward()
     gradients = torch.cat([x.grad.flatten() for x in llama.parameters()]).cpu()
     weights = {x.untyped_storage().data_ptr() for x in llama.parameters()}
     return (gradients, time.perf_counter() - begin, sum(n for address, n in saved.items() if address not in weights))
 
 
-say(f"Llama, {LENGTH} tokens, {ranks} ranks on {device.type}. The first step compiles, which takes a minute or two.")
+say(f"Llama on {ranks} ranks ({device.type}). The first two steps compile, which takes a few minutes.")
 optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3)
 for step in range(1, STEPS + 1):
-    ids = batch()
-    loss = model(input_ids=ids, labels=ids).loss
+    inputs = batch(rows=2 + step % 2)
+    loss = model(**inputs).loss
     loss.backward()
     optimizer.step()
     optimizer.zero_grad()
-    say(f"step {step:2}/{STEPS}  loss {loss.item():.3f}")
+    say(f"step {step:2}/{STEPS}  batch {tuple(inputs['input_ids'].shape)}  loss {loss.item():.3f}")
 
-ids = batch()
-parallel = min((measure(model, ids) for _ in range(3)), key=lambda result: result[1])
+inputs = batch(rows=2)
+parallel = min((measure(model, inputs) for _ in range(3)), key=lambda result: result[1])
 if rank == 0:
-    single = min((measure(llama, ids) for _ in range(3)), key=lambda result: result[1])
+    single = min((measure(llama, inputs) for _ in range(3)), key=lambda result: result[1])
     say(f"\nrelative gradient error  {(parallel[0] - single[0]).norm() / single[0].norm():.1e}")
     say(f"{'':24} {'one device, eager':>18} {f'each of {ranks} ranks':>18}")
     say(f"{'step time':24} {single[1]:16.3f} s {parallel[1]:16.3f} s")

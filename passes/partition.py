@@ -27,9 +27,12 @@ from cp_compile.passes.nodes import (
 )
 from cp_compile.passes.propagate import Sharding
 from cp_compile.passes.shard_builder import ShardBuilder
+from cp_compile.passes.verify import verify_edges, verify_placements
 
 
 def partition(graph: Graph, sharding: Sharding) -> None:
+    verify_placements(sharding)
+    old_operands = {node: tensor_operands(node) for node in graph.nodes}
     rewrite = _Rewrite(graph, sharding)
     for node in list(graph.nodes):
         if node.op in ("call_function", "output"):
@@ -37,7 +40,7 @@ def partition(graph: Graph, sharding: Sharding) -> None:
                 rewrite.visit(node)
     # The old nodes stay as the whole versions of values that are not anchored, where those are read.
     graph.eliminate_dead_code(lambda node: node not in sharding.anchored and node.is_impure())
-    assert not any(map(sharding.is_anchored, filter(is_tensor, graph.nodes)))
+    verify_edges(graph, sharding, old_operands, rewrite.placed)
 
 
 def local_node(build: ShardBuilder, node: Node, split: Split, operands: list[Node], rank: int) -> Any:
@@ -57,7 +60,8 @@ class _Rewrite:
         self.group = sharding.axes.group
         self.local: dict[Node, Any] = {}
         self.gradients = downstream(graph, tangents(graph))
-        self._converted: dict[tuple[Node, Placement], Node] = {}
+        #: Each old tensor in each placement in which it has been made.
+        self.placed: dict[tuple[Node, Placement], Node] = {}
         for layout in sharding.axes.layouts:
             _assume_tokens(layout, self.group.rank)
 
@@ -91,11 +95,8 @@ class _Rewrite:
     def _define(self, node: Node, local: Any) -> None:
         self.local[node] = local
         if is_tensor(node):
-            placement, shape = self.sharding.placement(node), value(node).shape
-            expected = placement.shape(shape, self.group.rank) if isinstance(placement, Shard) else shape
-            assert list(map(internals.hint, expected)) == list(map(internals.hint, value(local).shape)), (
-                node.format_node()
-            )
+            placement = self.sharding.placement(node)
+            self.placed[node, placement] = local
             if isinstance(placement, Partial) and not all(self._passes_on(user, node) for user in node.users):
                 self.get(node, None)  # at once, so that it can share a message with its neighbours
 
@@ -107,9 +108,9 @@ class _Rewrite:
         """The value of an old node in the placement `wanted`."""
         if self.sharding.placement(node) == wanted:
             return self.local.get(node, node)
-        if (node, wanted) not in self._converted:
-            self._converted[node, wanted] = self._convert(node, self.sharding.placement(node), wanted)
-        return self._converted[node, wanted]
+        if (node, wanted) not in self.placed:
+            self.placed[node, wanted] = self._convert(node, self.sharding.placement(node), wanted)
+        return self.placed[node, wanted]
 
     def _convert(self, node: Node, held: Placement, wanted: Placement) -> Node:
         build, group, anchored = self.build, self.group, self.sharding.is_anchored(node)

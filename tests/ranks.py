@@ -1,6 +1,8 @@
 """A pool of real processes that talk over loopback. Tests run functions on its first few ranks."""
 
+import contextlib
 import gc
+import itertools
 import multiprocessing
 import os
 import tempfile
@@ -8,12 +10,19 @@ import time
 import traceback
 from datetime import timedelta
 from multiprocessing.connection import wait
+from unittest import mock
 
 import like_nccl
 import torch
 import torch.distributed as dist
+from torch.utils._pytree import tree_leaves
 
 import cp_compile
+from cp_compile.passes.nodes import is_tensor, value
+from cp_compile.passes.pipeline import Pipeline
+from cp_compile.passes.propagate import SEEDS
+from cp_compile.passes.verify import collective_sequence
+from cp_compile.torch_internals import hint
 
 _groups = {}
 _PRELOADED = ["cp_compile.backend", "transformers.models.llama.modeling_llama", "torch._dynamo.trace_rules"]
@@ -23,6 +32,33 @@ _PRELOADED += ["transformers.trainer", "torch.distributed.checkpoint.state_dict"
 def group(name="current"):
     """The process group of the ranks that run the current function, or another made when the pool started."""
     return _groups[name]
+
+
+@contextlib.contextmanager
+def noting_collectives():
+    """The collectives of each graph that this rank partitions, under a key that says what graph it was given."""
+    found, run = {}, Pipeline.run
+
+    def noted(self, graph, until=None):
+        ops = tuple(str(node.target) for node in graph.nodes if is_tensor(node) and node.op == "call_function")
+        seeds = [node for node in graph.nodes if node.target in SEEDS]
+        shapes = tuple(tuple(map(hint, tree_leaves(value(node))[0].shape)) for node in seeds)
+        specs = tuple(x for node in seeds for x in node.args if isinstance(x, str))
+        run(self, graph, until)
+        if not until:
+            found.setdefault((self.group.name, ops, shapes, specs, tuple(self.averaged)), []).append(
+                collective_sequence(graph)
+            )
+
+    with mock.patch.object(Pipeline, "run", noted):
+        yield found
+
+
+def assert_same_collectives(by_rank):
+    """A rank that found a graph in Inductor's cache has no entry for it."""
+    for a, b in itertools.combinations(by_rank, 2):
+        for key in a.keys() & b.keys():
+            assert len(a[key]) != len(b[key]) or a[key] == b[key], "the ranks' graphs have different collectives"
 
 
 def _serve(rank, size, kind, address, pipe):
@@ -49,10 +85,10 @@ def _serve(rank, size, kind, address, pipe):
         cp_compile.errors._said.clear()
         cp_compile.averaging._teams.clear()
         try:
-            with cp_compile.config.patch(mesh=group()):
-                pipe.send((True, function(*args, **kwargs)))
+            with cp_compile.config.patch(mesh=group()), noting_collectives() as collectives:
+                pipe.send((True, function(*args, **kwargs), collectives))
         except BaseException:
-            pipe.send((False, traceback.format_exc()))
+            pipe.send((False, traceback.format_exc(), None))
 
 
 class Pool:
@@ -76,7 +112,7 @@ class Pool:
         """Each rank's result. After a failure the others may be stuck, so the pool starts afresh."""
         if not self.workers:
             self._start()
-        pipes, results = [pipe for _, pipe in self.workers[:ranks]], {}
+        pipes, results, collectives = [pipe for _, pipe in self.workers[:ranks]], {}, {}
         deadline = time.monotonic() + timeout
         try:
             for pipe in pipes:
@@ -85,11 +121,12 @@ class Pool:
                 ready = wait(pending, deadline - time.monotonic())
                 assert ready, f"ranks {[pipes.index(pipe) for pipe in pending]} did not finish in {timeout} s"
                 for pipe in ready:
-                    passed, results[pipe] = pipe.recv()
+                    passed, results[pipe], collectives[pipe] = pipe.recv()
                     assert passed, f"rank {pipes.index(pipe)} of {ranks}:\n{results[pipe]}"
         except BaseException:
             self.close()
             raise
+        assert_same_collectives(collectives.values())
         return [results[pipe] for pipe in pipes]
 
     def close(self):

@@ -97,10 +97,14 @@ def _copy():
 
 
 def _unchunked(loss):
-    """With as many rows on a rank as the vocabulary has entries, so that sizes tell nothing."""
-    model = Model({"over tokens": lambda x, y: x.flatten(0, 1).softmax(0).amax(), "plain": entropy}[loss])
+    """With as many rows on a rank as the vocabulary has entries, so that sizes tell nothing.
+
+    The gradients of a softmax's maximum nearly cancel, so float32 would measure the processor's rounding.
+    """
+    model = Model({"over tokens": lambda x, y: x.flatten(0, 1).softmax(0).amax(), "plain": entropy}[loss]).double()
+    inputs = torch.randn(1, 2 * VOCABULARY, 8).double(), tokens(2 * VOCABULARY, batch=1)
     with small_chunks():
-        check(model, torch.randn(1, 2 * VOCABULARY, 8), tokens(2 * VOCABULARY, batch=1))
+        check(model, *inputs, tolerance=1e-12)
 
 
 @pytest.mark.parametrize("loss", ["over tokens", "plain"])

@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from oracle import attend, check, cp, qkv, recording
+from oracle import assert_close, attend, check, cp, qkv, recording
 from ranks import group
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.flex_attention import BlockMask, create_block_mask, flex_attention
@@ -241,11 +241,22 @@ def test_a_sparse_embedding(pool):
 def _batched_gradients():
     x, w = torch.randn(1, 2, 16, 8), torch.randn(8, 8, requires_grad=True)
 
+    def program(w):
+        h = attend(x @ w)
+        return h.sum((0, 1, 2)), h
+
+    def gradient(program):
+        return {"gradient": torch.autograd.grad(program(w), w, upstream, is_grads_batched=True)[0]}
+
+    upstream = torch.randn(3, 8), torch.randn(3, *x.shape)
+    with recording() as record:
+        assert_close(gradient(cp(program, compiler="eager")), gradient(program))
+    assert record.attention[0].call.group.size == 2
     with pytest.raises(NotImplementedError, match="Loop over the batch"):
-        torch.autograd.grad(cp(lambda w: attend(x @ w).sum((0, 1, 2)))(w), w, torch.eye(8), is_grads_batched=True)
+        gradient(cp(program, compiler="inductor"))
 
 
-def test_batched_gradients_are_refused(pool):
+def test_batched_gradients_run_op_by_op_and_are_refused_under_inductor(pool):
     pool.run(2, _batched_gradients)
 
 

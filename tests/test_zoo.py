@@ -1,16 +1,17 @@
 """A sample of ``make zoo``."""
 
 import pytest
+from architectures import ARCHITECTURES
 from ranks import group
-from zoo import evaluate
+from zoo import epoch
 
 
-def _evaluate(name):
-    return evaluate(name, group())
+def _epoch(name):
+    return epoch(ARCHITECTURES[name], group())
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["ViT", "Wan 2.1"])
-def test_architecture(pool, name):
-    for error, share, _ in pool.run(2, _evaluate, name):
-        assert error < 1e-5 and share >= 0.95
+def test_an_epoch(pool, name):
+    for outcome in pool.run(2, _epoch, name, timeout=600):
+        assert outcome.error < 1e-5 and outcome.bfloat16_error < 2 and outcome.share >= 0.95
