@@ -3,7 +3,7 @@ VENV ?= .venv
 GPUS := $(shell nvidia-smi -L 2>/dev/null | wc -l)
 RANKS ?= 2
 GPU_WORKERS ?= 10
-GPU_TESTS := tests/test_gpu.py tests/test_copies.py tests/test_triton_kernels.py tests/test_matmul_kernel.py
+GPU_TESTS := tests/test_gpu.py $(addprefix tests/kernels/test_,copies.py triton_kernels.py matmul_kernel.py)
 PYTHON := $(VENV)/bin/python
 LAUNCH := $(PYTHON) -m torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc-per-node $(RANKS)
 export GLOO_SOCKET_IFNAME ?= $(if $(filter Darwin,$(shell uname)),lo0,lo)
@@ -23,6 +23,7 @@ lint: $(VENV)/installed
 	$(PYTHON) -m ruff check
 	$(PYTHON) -m ruff format --check
 	$(PYTHON) -m mypy
+	$(VENV)/bin/lint-imports --no-cache
 
 # DeepSpeed is a peer in one table, so it is kept out of the project's own packages.
 bench: RANKS = $(if $(filter 0,$(GPUS)),2,$(GPUS))

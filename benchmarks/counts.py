@@ -21,14 +21,13 @@ from harness import Table
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from cp_compile import expr
-from cp_compile import torch_internals as internals
 from cp_compile.attention import ops
-from cp_compile.attention.spec import Spec
-from cp_compile.expr import KV, Q, apply
+from cp_compile.ir import expr
+from cp_compile.ir.expr import KV, Q, apply
+from cp_compile.ir.layout import Layout
+from cp_compile.ir.spec import Spec
 from cp_compile.kernels import cuda_ops, fused_copies
 from cp_compile.kernels.flash import launch, template, tuning
-from cp_compile.layout import Layout
 from cp_compile.options import Settings
 
 RANKS, TOKENS, HEADS, KV_HEADS, WIDTH = 8, 8192, 32, 8, 128
@@ -84,9 +83,9 @@ class _Launches:
         return lambda *args, **options: self._launched()
 
 
-def _parcel_bytes(parcel):
-    runs = parcel.packing.runs
-    return (runs[:, 1] * parcel.packing.record.nbytes(runs[:, 3])).sum()
+def _payload_bytes(payload):
+    runs = payload.packing.runs
+    return (runs[:, 1] * payload.packing.record.nbytes(runs[:, 3])).sum()
 
 
 @contextlib.contextmanager
@@ -135,12 +134,12 @@ def count(mask, strategy, rank):
     def attention_call():
         counts.attention_calls += 1
 
-    def pack(tensors, parcel):
-        counts.note_kernel(2 * _parcel_bytes(parcel))  # at most
+    def pack(tensors, payload):
+        counts.note_kernel(2 * _payload_bytes(payload))  # at most
 
-    def combine(targets, pieces, parcels, merges):
+    def combine(targets, pieces, payloads, merges):
         tensors = [*targets, *(x for piece in pieces for x in piece.tensors)]
-        counts.note_kernel(*(x.nbytes for x in tensors), *map(_parcel_bytes, parcels))
+        counts.note_kernel(*(x.nbytes for x in tensors), *map(_payload_bytes, payloads))
 
     kernels = {name: _Launches(name, attention_call) for name in ("forward_kernel", "dq_kernel", "dkdv_kernel")}
     with (
@@ -171,7 +170,7 @@ def _with_no_work():
 
     triton.runtime.driver.set_active(AbsentCard(90))
     with (
-        mock.patch.multiple(internals, cudnn_attention=forward, cudnn_attention_backward=backward),
+        mock.patch.multiple(cuda_ops, cudnn_attention=forward, cudnn_attention_backward=backward),
         mock.patch.multiple(torch, zeros_like=like, empty_like=like),
         mock.patch.multiple(torch.Tensor, nan_to_num=like, clone=lambda x, **_: x.new_empty(x.shape)),
         mock.patch.multiple(torch.Tensor, contiguous=lambda x: x, new_empty=new_empty),

@@ -14,12 +14,16 @@ from unittest import mock
 import harness
 import recipes
 import torch
+import torch.distributed as dist
 from harness import Table, seconds, timed
 from torch._dynamo.utils import counters
 
-from cp_compile import runtime, sharded
-from cp_compile.attention import digest, ops, plan
-from cp_compile.group_state import GroupState
+from cp_compile.attention import digest
+from cp_compile.attention.plan import Plans
+from cp_compile.comm.group import Group
+from cp_compile.comm.state import GroupState
+from cp_compile.runtime import sharded
+from cp_compile.runtime.call import CompiledGraph
 
 
 def step(device, lengths):
@@ -40,18 +44,18 @@ def step(device, lengths):
 
         return run
 
-    call = runtime.CompiledGraph.__call__
+    call = CompiledGraph.__call__
 
     def clocked_call(self, *args):
         with mock.patch.object(self, "compiled", clocked("model", self.compiled)):
             return clocked("checks", call)(self, *args)
 
     with (
-        mock.patch.object(runtime.CompiledGraph, "__call__", torch.compiler.disable(clocked_call)),
+        mock.patch.object(CompiledGraph, "__call__", torch.compiler.disable(clocked_call)),
         mock.patch.object(sharded, "check_gradients", clocked("checks", sharded.check_gradients)),
         mock.patch.object(GroupState, "settle", clocked("checks", GroupState.settle)),
         mock.patch.object(digest, "_read", clocked("plans", digest._read)),
-        mock.patch.object(ops, "plan_for", clocked("plans", ops.plan_for)),
+        mock.patch.object(Plans, "find", clocked("plans", Plans.find)),
     ):
         ours = recipes.ours(model)
         for length in lengths:
@@ -59,7 +63,7 @@ def step(device, lengths):
                 inputs, samples = recipes.batch(length, device, mask == "documents"), []
                 for _ in range(14):
                     spent.clear()
-                    plan._recent.cache_clear()
+                    Group.of(dist.group.WORLD).part(Plans)._recent.clear()
                     samples.append((timed(functools.partial(ours, *inputs))[1], spent["checks"], spent["plans"]))
                 whole, *parts = map(statistics.median, zip(*samples[1:]))
                 table.row(mask, length, *map(seconds, (whole, *parts)), f"{sum(parts) / whole:.1%}")

@@ -21,9 +21,9 @@ from torch.utils.flop_counter import flop_registry
 
 import cp_compile
 from cp_compile.attention.engine import Attention
+from cp_compile.compat.sizes import hint
+from cp_compile.passes import pipeline
 from cp_compile.passes.nodes import packet, value, values
-from cp_compile.passes.pipeline import Pipeline
-from cp_compile.torch_internals import hint
 
 #: The rows and the length of each batch.
 TRAINING, EVALUATION, IN_BFLOAT16 = [(4, 181), (3, 150), (2, 167)], (3, 131), (2, 142)
@@ -65,15 +65,15 @@ def graph_flops(graph):
 @contextlib.contextmanager
 def counting(fallbacks):
     """Pairs of FLOPs, the program's and this rank's: of the graphs that compile, and of the attention that runs."""
-    flops, run, forward = [], Pipeline.run, Attention.forward
+    flops, run, forward = [], pipeline.run_after_autograd, Attention.forward
 
-    def count_graph(self, graph, until=None):
+    def count_graph(graph, job, until=None):
         graph.eliminate_dead_code()
         before = graph_flops(graph)
-        run(self, graph, until)
+        run(graph, job, until)
         if not until:
             flops.append((before, graph_flops(graph)))
-            fallbacks.extend(self.fallbacks)
+            fallbacks.extend(job.fallbacks)
 
     def count_attention(self):
         call, pairs = self.plan.call, self.plan.cost.pairs
@@ -82,7 +82,7 @@ def counting(fallbacks):
         return forward(self)
 
     with (
-        mock.patch.object(Pipeline, "run", count_graph),
+        mock.patch.object(pipeline, "run_after_autograd", count_graph),
         mock.patch.object(Attention, "forward", count_attention),
         torch._inductor.config.patch(fx_graph_cache=False),  # a cached graph would go uncounted
     ):

@@ -1,14 +1,14 @@
 """Context parallelism as a ``torch.compile`` backend: ``torch.compile(model, backend="cp")``."""
 
-from cp_compile.averaging import reduce_once
 from cp_compile.decorator import context_parallel
 from cp_compile.errors import FallbackError, RankFailureError, RankMismatchError, ShardingWarning
-from cp_compile.mesh import join_meshes, sampler
+from cp_compile.explain.dry_run import explain
+from cp_compile.explain.report import Explanation
+from cp_compile.integrations.averaging import reduce_once
+from cp_compile.integrations.meshes import join_meshes, sampler
 from cp_compile.options import config
-from cp_compile.passes.custom_rules import register_rule
-from cp_compile.report import Explanation
-from cp_compile.sharded import ShardedTensor, full, shard
-from cp_compile.survey import explain
+from cp_compile.passes.sharding.rules.custom import register_rule
+from cp_compile.runtime.sharded import ShardedTensor, full, shard
 
 __all__ = [
     "Explanation",

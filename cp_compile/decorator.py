@@ -10,8 +10,9 @@ from typing import Any
 import torch
 from torch.fx import traceback as fx_traceback
 
-from cp_compile import options, regions
-from cp_compile import torch_internals as internals
+from cp_compile import options
+from cp_compile.compat.dynamo import is_dynamo_watching
+from cp_compile.ir import regions
 
 
 def context_parallel(target: Any = None, /, **settings: Any) -> Any:
@@ -47,7 +48,7 @@ def _region(function: Callable[..., Any], settings: dict[str, Any]) -> Callable[
     @functools.partial(torch.compiler.disable, recursive=False)
     def outside_a_graph(*args: Any, **kwargs: Any) -> Any:
         # After a graph break in the region, the model's own compile is still watching, with its options.
-        run = function if internals.is_dynamo_watching() else compiled()
+        run = function if is_dynamo_watching() else compiled()
         outer = regions.enclosing.set({**regions.enclosing.get(), **settings})
         try:
             return run(*args, **kwargs)

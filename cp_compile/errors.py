@@ -1,7 +1,5 @@
 """What the package raises and warns of."""
 
-import warnings
-
 
 class RankMismatchError(RuntimeError):
     """The ranks of a group are not running the same program on the same data."""
@@ -17,12 +15,3 @@ class FallbackError(RuntimeError):
 
 class ShardingWarning(UserWarning):
     """Results are right, but some work or memory is not divided among the ranks."""
-
-
-_said: set[str] = set()
-
-
-def warn_once(message: str, key: str | None = None) -> None:
-    if (key or message) not in _said:
-        _said.add(key or message)
-        warnings.warn(f"cp_compile: {message}", ShardingWarning, stacklevel=2)

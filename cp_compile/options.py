@@ -15,8 +15,8 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
-from cp_compile import regions
-from cp_compile.attention.spec import Machine
+from cp_compile.ir import regions
+from cp_compile.ir.spec import Machine
 
 Parser = Callable[[Any], Any]
 

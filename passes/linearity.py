@@ -8,8 +8,17 @@ from typing import Any
 
 from torch.fx import Node
 
-from cp_compile.passes.nodes import arguments, aten, is_tensor, packet, prims, tensor_operands, value, view_source
-from cp_compile.passes.rules import RESHAPES
+from cp_compile.passes.nodes import (
+    RESHAPES,
+    arguments,
+    aten,
+    is_tensor,
+    packet,
+    prims,
+    tensor_operands,
+    value,
+    view_source,
+)
 
 #: Ops that move, copy or add up the entries of their float operands.
 ADDITIVE = (

@@ -1,100 +1,123 @@
-"""The passes that run on the joint forward and backward graph, in order."""
+"""Every pass, in order: on Dynamo's graph, and then on AOTAutograd's joint graph of forward and backward."""
 
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable, Collection
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from typing import NamedTuple
 
 from torch.fx import Graph
 
-from cp_compile import torch_internals as internals
-from cp_compile.collectives import Group
-from cp_compile.passes.boundaries import Edge, keep_outputs_sharded
-from cp_compile.passes.canonical import canonicalize
-from cp_compile.passes.chunking import chunk_logits
-from cp_compile.passes.digests import share_digests
-from cp_compile.passes.gradients import defer_sums, overlap_sums, sink_readers
-from cp_compile.passes.masks import lift_masks
-from cp_compile.passes.ordering import bucket_reductions, chain_collectives
-from cp_compile.passes.partition import partition
-from cp_compile.passes.propagate import SEEDS, Fallback, Sharding
-from cp_compile.passes.randomness import index_random_numbers
-from cp_compile.passes.replay import allow_replay
+from cp_compile.compat.dynamo import allow_guards_on_marked_sizes, detach_graph, log_graph
+from cp_compile.passes import aot
+from cp_compile.passes.capture import capture
+from cp_compile.passes.capture.backends import note_sdpa_backends
+from cp_compile.passes.communication.gradients import defer_sums, overlap_sums, sink_readers
+from cp_compile.passes.communication.ordering import bucket_reductions, chain_collectives
+from cp_compile.passes.communication.replay import allow_replay
+from cp_compile.passes.fingerprint import hash_program
+from cp_compile.passes.inputs import take_inputs
+from cp_compile.passes.job import Job
+from cp_compile.passes.masks.crossing import return_formulas
+from cp_compile.passes.masks.digests import share_digests
+from cp_compile.passes.masks.lift import lift_masks
+from cp_compile.passes.memory.chunking import chunk_logits
+from cp_compile.passes.memory.heads import hoist_slices, postpone_logits
+from cp_compile.passes.reports import report_fallbacks, warn_if_sharding_stops
+from cp_compile.passes.sharding.boundaries import classify_outputs, keep_outputs_sharded, probed_outputs, return_shards
+from cp_compile.passes.sharding.canonical import canonicalize
+from cp_compile.passes.sharding.partition import partition
+from cp_compile.passes.sharding.propagate import propagate
+from cp_compile.passes.sharding.randomness import index_random_numbers
+from cp_compile.passes.sharding.rules import rule_for
 
 log = logging.getLogger("cp_compile.passes")
 
 
-def show(name: str, graph: Graph) -> None:
+class Pass(NamedTuple):
+    on_joint_graph: bool
+    run: Callable[[Graph, Job], None]
+    applies: Callable[[Job], bool] = lambda job: True
+
+
+def find_sharded_outputs(_: Graph, job: Job) -> None:
+    """A first trace, forward only. It also reports fallbacks when Inductor's caches are warm."""
+    allow_guards_on_marked_sizes()
+    with probed_outputs(job.module, forward_only=True):
+        aot.inspect(job.module, job.inputs, lambda joint: run_after_autograd(joint, job, until=report_fallbacks))
+
+
+def _has_peers(job: Job) -> bool:
+    return job.group.size > 1
+
+
+def _is_parallel(job: Job) -> bool:
+    return job.is_parallel
+
+
+def _chunks_in_parallel(job: Job) -> bool:
+    return job.is_parallel and job.settings.chunk_logits
+
+
+DYNAMO, JOINT = False, True
+PASSES = [
+    Pass(DYNAMO, note_sdpa_backends, lambda job: job.device.type == "cuda"),
+    Pass(DYNAMO, capture),
+    Pass(DYNAMO, take_inputs),
+    Pass(DYNAMO, classify_outputs),
+    Pass(DYNAMO, postpone_logits, _chunks_in_parallel),
+    Pass(DYNAMO, hoist_slices, _chunks_in_parallel),
+    Pass(DYNAMO, return_formulas),
+    Pass(DYNAMO, hash_program, _is_parallel),
+    Pass(DYNAMO, find_sharded_outputs, _is_parallel),
+    Pass(DYNAMO, return_shards, _is_parallel),
+    Pass(DYNAMO, warn_if_sharding_stops, _has_peers),
+    Pass(JOINT, lift_masks),
+    Pass(JOINT, canonicalize, _has_peers),
+    Pass(JOINT, index_random_numbers, _has_peers),
+    Pass(JOINT, propagate, _has_peers),
+    Pass(JOINT, keep_outputs_sharded, _has_peers),
+    Pass(JOINT, report_fallbacks, _has_peers),
+    Pass(JOINT, partition, _has_peers),
+    Pass(JOINT, share_digests),
+    Pass(JOINT, defer_sums, lambda job: bool(job.convention.averaged)),
+    Pass(JOINT, sink_readers, _has_peers),
+    Pass(JOINT, bucket_reductions, _has_peers),
+    Pass(JOINT, overlap_sums, _has_peers),
+    # Each rank decides on chunks alone, so the messages must be settled by now.
+    Pass(JOINT, chunk_logits, lambda job: job.settings.chunk_logits),
+    Pass(JOINT, chain_collectives, _has_peers),
+    Pass(JOINT, allow_replay, lambda job: job.replays),
+]
+
+
+def run_before_autograd(job: Job, until: Callable[..., None] | None = None) -> None:
+    detach_graph(job.module)
+    _run(DYNAMO, job.module.graph, job, until)
+    job.module.recompile()
+
+
+def run_after_autograd(graph: Graph, job: Job, until: Callable[..., None] | None = None) -> None:
+    if any(rule_for(node).seed for node in graph.nodes):  # Inductor also hands over the bodies of higher-order ops
+        _run(JOINT, graph, job, until)
+        graph.lint()
+
+
+def _run(on_joint_graph: bool, graph: Graph, job: Job, until: Callable[..., None] | None) -> None:
+    for each in PASSES:
+        if each.on_joint_graph == on_joint_graph and each.applies(job):
+            each.run(graph, job)
+            _show(each.run.__name__, graph)
+        if each.run is until:
+            break
+
+
+def _show(name: str, graph: Graph) -> None:
     """For ``TORCH_LOGS=+cp_compile`` and tlparse."""
 
     def text() -> str:
         return graph.python_code("self", verbose=True).src
 
-    internals.log_graph(f"cp_compile_{name}", text)
+    log_graph(f"cp_compile_{name}", text)
     if log.isEnabledFor(logging.DEBUG):
         log.debug("after %s:\n%s", name, text())
-
-
-@dataclass
-class Pipeline:
-    """One run over one graph, and what it found."""
-
-    group: Group
-    may_stay_sharded: Callable[[int, bool], bool] = lambda output, is_anchored: False
-    #: The inputs whose gradients something else averages over the group.
-    averaged: Collection[int] = ()
-    chunks_logits: bool = True
-    #: Whether Inductor may compile the chunks.
-    fuses: bool = False
-    #: Whether Inductor records CUDA graphs.
-    replays: bool = False
-    sharding: Sharding | None = None
-    edges: dict[int, Edge] = field(default_factory=dict)
-    fallbacks: list[Fallback] = field(default_factory=list)
-
-    def run(self, graph: Graph, until: str | None = None) -> None:
-        if not any(graph.find_nodes(op="call_function", target=op) for op in SEEDS):
-            return  # Inductor also hands over the bodies of higher-order ops
-        for name, step in self._steps():
-            step(graph)
-            show(name, graph)
-            if name == until:
-                break
-        graph.lint()
-
-    def _steps(self) -> list[tuple[str, Callable[[Graph], None]]]:
-        chunking = [("chunk_logits", lambda graph: chunk_logits(graph, self.fuses))] if self.chunks_logits else []
-        digests = "share_digests", lambda graph: share_digests(graph, self.group)
-        replay = [("allow_replay", allow_replay)] if self.replays else []
-        if self.group.size == 1:
-            return [("lift_masks", lift_masks), *chunking, digests, *replay]
-        return [
-            ("lift_masks", lift_masks),
-            ("canonicalize", canonicalize),
-            ("index_random_numbers", index_random_numbers),
-            ("propagate", self._propagate),
-            ("partition", self._partition),
-            digests,
-            ("defer_sums", lambda graph: defer_sums(graph, self.averaged, self.group.size)),
-            ("sink_readers", sink_readers),
-            ("bucket_reductions", bucket_reductions),
-            ("overlap_sums", overlap_sums),
-            *chunking,  # each rank decides alone, so the messages must be settled by now
-            ("chain_collectives", self._chain_collectives),
-            *replay,
-        ]
-
-    def _propagate(self, graph: Graph) -> None:
-        self.sharding = Sharding.of(graph, self.group)
-        self.edges = keep_outputs_sharded(graph, self.sharding, self.may_stay_sharded)
-        self.fallbacks = self.sharding.fallbacks()
-
-    def _partition(self, graph: Graph) -> None:
-        assert self.sharding
-        partition(graph, self.sharding)
-
-    def _chain_collectives(self, graph: Graph) -> None:
-        assert self.sharding
-        axes = self.sharding.axes
-        chain_collectives(graph, any(map(axes.has_empty_shard, axes.layouts)))

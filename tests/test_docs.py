@@ -14,7 +14,8 @@ from oracle import recording
 from torch import nn
 
 import cp_compile
-from cp_compile.passes import custom_rules, factors
+from cp_compile.passes.sharding.rule import RULES
+from cp_compile.passes.sharding.rules.custom import EQUATIONS
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -52,8 +53,8 @@ def _snippet(code, folder):
     }
     with (
         cp_compile.config.patch(compiler="eager"),
-        mock.patch.dict(factors.RULES),
-        mock.patch.dict(custom_rules.EQUATIONS),
+        mock.patch.dict(RULES),
+        mock.patch.dict(EQUATIONS),
         pytest.MonkeyPatch.context() as patch,
         recording() as record,
     ):

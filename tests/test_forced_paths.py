@@ -10,8 +10,9 @@ from models import causal_lm, tokens
 from oracle import check, qkv
 from programs import MASKS, mask_data, masked_attention
 
-from cp_compile import lazy_mask, rowwise
+from cp_compile import ops
 from cp_compile.kernels import cpu_race, matmul
+from cp_compile.runtime import lazy_mask
 
 LENGTH, VOCABULARY = 301, 67
 
@@ -50,11 +51,11 @@ def _lazy_mask_and_chunked_head(name):
 
     head, labels = torch.randn(VOCABULARY, 32, requires_grad=True), torch.randint(VOCABULARY, (2, LENGTH))
     with (
-        mock.patch.multiple("cp_compile.passes.wide", NARROWEST=50, FEWEST=1),
+        mock.patch.multiple("cp_compile.passes.memory.logits", NARROWEST=50, FEWEST=1),
         used(lazy_mask, "from_outputs") if name != "dense" else contextlib.nullcontext(),  # it has no formula
     ):
         record = check(program, *qkv(LENGTH), mask_data(LENGTH), head, labels, fullgraph=False)
-    assert any(node.target is rowwise.by_rows for node in record.graphs[-1].nodes)
+    assert any(node.target is ops.by_rows for node in record.graphs[-1].nodes)
 
 
 @pytest.mark.parametrize("name", MASKS)

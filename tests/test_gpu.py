@@ -25,7 +25,6 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
 import cp_compile
-from cp_compile import torch_internals as internals
 from cp_compile.backend import backend
 from cp_compile.kernels import cuda_ops, flash
 from cp_compile.kernels.flash import launch, shapes, tuning
@@ -74,8 +73,8 @@ def test_attention(gloo, kernel, strategy):
 def fused_ops():
     """Gives a function that names those of torch's ops that have run."""
     names = "cudnn_attention", "cudnn_attention_backward", "cuda_flash", "cuda_flash_backward"
-    spies = {name: mock.Mock(wraps=getattr(internals, name)) for name in names}
-    with mock.patch.multiple(internals, **spies):
+    spies = {name: mock.Mock(wraps=getattr(cuda_ops, name)) for name in names}
+    with mock.patch.multiple(cuda_ops, **spies):
         yield lambda: {name for name, spy in spies.items() if spy.called}
 
 

@@ -18,12 +18,12 @@ def _step():
     reference = copy.deepcopy(model)
     reference(ids, ids)[1].backward()
     cp_compile.reduce_once(fully_shard(model, mesh=DeviceMesh.from_group(group(), "cpu")))
-    with mock.patch.multiple("cp_compile.passes.wide", NARROWEST=50, FEWEST=1), recording() as record:
+    with mock.patch.multiple("cp_compile.passes.memory.logits", NARROWEST=50, FEWEST=1), recording() as record:
         cp(model, fullgraph=False, compiler="inductor")(ids, ids)[1].backward()
     found = {name: x.grad.full_tensor() for name, x in model.named_parameters()}
     assert_close(found, {name: x.grad for name, x in reference.named_parameters()})
     assert record.attention[0].call.group.size == 2 and record.bytes_reduced <= 16
-    assert cp_compile.rowwise._compile.cache_info().currsize
+    assert cp_compile.ops.chunked._compile.cache_info().currsize
 
 
 @pytest.mark.slow

@@ -178,7 +178,7 @@ def test_a_nan_reaches_the_result(pool, length):
     pool.run(2, _nan, length)
 
 
-def _sunk_by_rows(both):
+def _soft_masked_by_rows(both):
     keep = torch.arange(16) >= 6
 
     def program(x):
@@ -191,7 +191,7 @@ def _sunk_by_rows(both):
 
 @pytest.mark.parametrize("both", [False, True])
 def test_rows_that_a_bias_sinks_attend_evenly(pool, both):
-    pool.run(2, _sunk_by_rows, both)
+    pool.run(2, _soft_masked_by_rows, both)
 
 
 def _rebuilt_block_mask():

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from cp_compile.attention.schedule import Problem, Schedule, key_heads, schedule
-from cp_compile.attention.spec import Machine
+from cp_compile.ir.spec import Machine
+from cp_compile.kernels.accumulator import PENDING
 from cp_compile.kernels.interface import PRODUCTS
-from cp_compile.kernels.total import PENDING
 from cp_compile.kernels.wire import padded
 
 #: A rank may hold visiting tensors of up to this many times its own q, k, v and out.
@@ -145,8 +145,10 @@ def candidates(strategy: str, problem: Problem, widths: Widths, machine: Machine
         names = [strategy]
     else:
         names = ["ring", "all_gather", "all_to_all"]
-        names += ["queries"] * bool(2 * problem.queries.borders[-1] <= problem.keys.borders[-1])
-        names += ["hybrid"] * (1 < problem.ranks_per_node < problem.ranks)
+        if 2 * problem.queries.borders[-1] <= problem.keys.borders[-1]:
+            names.append("queries")
+        if 1 < problem.ranks_per_node < problem.ranks:
+            names.append("hybrid")
     costs = []
     for name in names:
         costs.append(Cost(schedule(name, problem), problem, widths, machine))

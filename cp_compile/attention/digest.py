@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cp_compile.agreement import Agreement, fingerprint
 from cp_compile.attention.plan import Plan
-from cp_compile.checksum import Checksum
-from cp_compile.collectives import Group
-from cp_compile.ops import define, new_token
-from cp_compile.transfer import Download
+from cp_compile.comm.agreement import Agreement, fingerprint
+from cp_compile.comm.checksum import Checksum
+from cp_compile.comm.group import Group
+from cp_compile.comm.transfer import Download
+from cp_compile.ops.library import define, new_token
 
 
 def _read(operands: Sequence[Tensor], copied: Sequence[bool], group: Group) -> tuple[list[int], list[Tensor]]:
@@ -42,12 +42,12 @@ def _digest(
     if group.size == 1:
         names, copies = _read(operands, copied, group)
     else:
-        ledger = group.state.ledger
-        origins = list(map(ledger.find, sources))
+        cache = group.state.checksums
+        origins = list(map(cache.find, sources))
         key = (recipe, *sizes, *origins) if recipe and all(origins) else None
-        names, copies = ledger.derived.get(key) or _read(operands, copied, group)
+        names, copies = cache.derived.get(key) or _read(operands, copied, group)
         if key:
-            ledger.derived[key], copies = (names, copies), [x.clone() for x in copies]
+            cache.derived[key], copies = (names, copies), [x.clone() for x in copies]
         # Ranks with different masks would send messages of different sizes. Floats may differ by rounding, and
         # for those `compare_plans` has the last word.
         exact = [each for each, x in zip(names, operands) if not x.is_floating_point()]

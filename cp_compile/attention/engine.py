@@ -11,13 +11,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from cp_compile import collectives, expr
-from cp_compile.attention import exchange, sunk
-from cp_compile.attention.plan import Plan, Step
+from cp_compile.attention import exchange, soft_masked
+from cp_compile.attention.plan import Pairing, Plan
 from cp_compile.attention.route import Route
+from cp_compile.comm import collectives
+from cp_compile.ir import expr
+from cp_compile.kernels.accumulator import Accumulator
 from cp_compile.kernels.choice import choose
 from cp_compile.kernels.interface import Scoring, Sums, Tiles, Upstream
-from cp_compile.kernels.total import Total
 from cp_compile.kernels.wire import Piece
 
 
@@ -28,7 +29,7 @@ class _Buffer(NamedTuple):
     """
 
     tensors: Sequence[Sequence[Tensor]]
-    totals: Sequence[Total]
+    totals: Sequence[Accumulator]
 
 
 class _Work(NamedTuple):
@@ -36,15 +37,15 @@ class _Work(NamedTuple):
 
     by_query: Sequence[Tensor]  # q, and in the backward pass an `Upstream`
     kv: Sequence[Tensor]
-    totals: Sequence[Total]  # for the queries, and in the backward pass for the keys
-    row_totals: Sequence[Total]
+    totals: Sequence[Accumulator]  # for the queries, and in the backward pass for the keys
+    row_totals: Sequence[Accumulator]
     tiles: Tiles
     scoring: Scoring
 
 
 _Attend = Callable[[_Work], None]
 #: Makes the totals for a buffer's tensors.
-_Totals = Callable[[Sequence[Sequence[Tensor]]], Sequence[Total]]
+_Accumulators = Callable[[Sequence[Sequence[Tensor]]], Sequence[Accumulator]]
 
 
 class Attention:
@@ -60,25 +61,25 @@ class Attention:
             scale, plan.predicate, parts.score, operands, self.call.scalars, first_head, spec.dropout, seed
         )
         self.level: Tensor | None = None
-        if plan.sunk is not None:
-            self.scoring, self.level = sunk.levelled(plan, self.scoring, q)
+        if plan.soft_masked is not None:
+            self.scoring, self.level = soft_masked.levelled(plan, self.scoring, q)
         self._row_dims = _row_dims(self.scoring.mask, self.scoring.score)
 
     def forward(self) -> Sequence[Tensor]:
-        """This rank's out and lse. The lse of a sunk row is short by `level`."""
+        """This rank's out and lse. The lse of a soft-masked row is short by `level`."""
         width = self.v.shape[-1]
 
-        def totals(tensors: Sequence[Sequence[Tensor]]) -> list[Total]:
-            return [Total.attention(tensors[0][0], width, self.plan.is_long)]
+        def totals(tensors: Sequence[Sequence[Tensor]]) -> list[Accumulator]:
+            return [Accumulator.attention(tensors[0][0], width, self.plan.is_long)]
 
         def attend(work: _Work) -> None:
             (q,), (k, v), (result,), _, tiles, scoring = work
-            choose(self.plan.wishes, q, k, v, tiles, scoring, None).forward(q, k, v, tiles, scoring, result)
+            choose(self.plan.kernel_options, q, k, v, tiles, scoring, None).forward(q, k, v, tiles, scoring, result)
 
         (result,), _ = self._sweep([self.q], totals, lambda _: (), attend)
         if self.call.q_layout is None and self.call.kv_layout is not None:
             out, lse = result.current()
-            result = Total.attention(self.q, width)
+            result = Accumulator.attention(self.q, width)
             mine = torch.cat([out, lse[..., None]], -1)  # in one message, since latency is all
             for part in collectives.all_gather(self.call.group, mine)():
                 result.add(Piece([part[..., :-1], part[..., -1]]))
@@ -90,28 +91,30 @@ class Attention:
         moving = [i for i in self._row_dims if i in wanted]
         operand_grads = {i: operands[i].new_zeros(operands[i].shape, dtype=dtype) for i in wanted if i not in moving}
 
-        def query_totals(tensors: Sequence[Sequence[Tensor]]) -> list[Total]:
+        def query_totals(tensors: Sequence[Sequence[Tensor]]) -> list[Accumulator]:
             rows = dict(zip(self._row_dims, tensors[1:]))
             zeros = [self._zeros_for_operand(rows[i][0], i, dtype) for i in moving]
-            return [Total.gradients(tensors[0][0], is_long=is_long), *map(Total.starting_from, zeros)]
+            return [Accumulator.gradients(tensors[0][0], is_long=is_long), *map(Accumulator.starting_from, zeros)]
 
         def attend(work: _Work) -> None:
             (q, *rest), (k, v), (dq, dkv), row_totals, tiles, scoring = work
             own = {i: self._as_operand(total.current()[0], i) for i, total in zip(moving, row_totals)}
             known, sums = Upstream(*rest), Sums(dq, dkv, operand_grads | own)
-            choose(self.plan.wishes, q, k, v, tiles, scoring, known).backward(q, k, v, known, tiles, scoring, sums)
+            choose(self.plan.kernel_options, q, k, v, tiles, scoring, known).backward(
+                q, k, v, known, tiles, scoring, sums
+            )
 
         lse = upstream.lse.nan_to_num(math.nan, math.inf, 0.0)
         by_query = [self.q, _unit_stride(upstream.grad_out), _unit_stride(upstream.out), lse]
         by_query += [upstream.grad_lse] if upstream.grad_lse is not None else []
-        (dq, *by_row), (dkv,) = self._sweep(by_query, query_totals, lambda x: [Total.gradients(*x[0])], attend)
+        (dq, *by_row), (dkv,) = self._sweep(by_query, query_totals, lambda x: [Accumulator.gradients(*x[0])], attend)
         for i, total in zip(moving, by_row):
             operand_grads[i] = self._as_operand(total.current()[0], i).contiguous()
         return [*dq.result(), *dkv.result(), *(operand_grads[i].to(operands[i].dtype) for i in wanted)]
 
     def _sweep(
-        self, by_query: Sequence[Tensor], query_totals: _Totals, key_totals: _Totals, attend: _Attend
-    ) -> tuple[Sequence[Total], Sequence[Total]]:
+        self, by_query: Sequence[Tensor], query_totals: _Accumulators, key_totals: _Accumulators, attend: _Attend
+    ) -> tuple[Sequence[Accumulator], Sequence[Accumulator]]:
         """Run the plan's rounds, and return the totals for the rank's own queries and keys.
 
         A round's keys set out before the round ahead of it starts, and its results travel home during the next.
@@ -122,32 +125,37 @@ class Attention:
             _Buffer(tensors, totals(tensors))
             for tensors, totals in (([by_query, *rows], query_totals), ([[self.k, self.v]], key_totals))
         )
-        guests = _Visit(plan.guests, queries, query_totals)
-        visit = _Visit(plan.rounds[0].keys, keys, key_totals)
-        _Visit.start(guests, visit)
+        remote_queries = _Transfer(plan.remote_queries, queries, query_totals)
+        transfer = _Transfer(plan.rounds[0].keys, keys, key_totals)
+        _Transfer.start(remote_queries, transfer)
         deliver: Callable[[], None] | None = None
         for number, round_ in enumerate(plan.rounds, 1):
             is_last = number == len(plan.rounds)
-            following = _Visit(None if is_last else plan.rounds[number].keys, keys, key_totals)
-            _Visit.start(following)
-            for step in round_.steps:
-                self._run(step, guests.buffer if step.has_guests else queries, visit.buffer, attend)
+            following = _Transfer(None if is_last else plan.rounds[number].keys, keys, key_totals)
+            _Transfer.start(following)
+            for pairing in round_.pairings:
+                self._run(
+                    pairing,
+                    remote_queries.buffer() if pairing.has_remote_queries else queries,
+                    transfer.buffer(),
+                    attend,
+                )
             if deliver:
                 deliver()
-            deliver = _Visit.finish(visit, guests) if is_last else _Visit.finish(visit)
-            visit = following
+            deliver = _Transfer.finish(transfer, remote_queries) if is_last else _Transfer.finish(transfer)
+            transfer = following
         if deliver:
-            if not plan.guests:
+            if not plan.remote_queries:
                 queries.totals[0].result()  # it is complete, and can be merged while the keys' results travel
             deliver()
         return queries.totals, keys.totals
 
-    def _run(self, step: Step, queries: _Buffer, keys: _Buffer, attend: _Attend) -> None:
+    def _run(self, pairing: Pairing, queries: _Buffer, keys: _Buffer, attend: _Attend) -> None:
         scoring = self.scoring
         if self._row_dims:
             rows = {i: self._as_operand(x, i) for i, (x,) in zip(self._row_dims, queries.tensors[1:])}
             scoring = dataclasses.replace(scoring, operands=[rows.get(i, x) for i, x in enumerate(scoring.operands)])
-        tiles = step.tiles or self.plan.tiles(step, scoring.operands, self.q.device)
+        tiles = pairing.tiles or self.plan.tiles(pairing, scoring.operands, self.q.device)
         if tiles.is_empty:
             return
         by_query, kv, by_row = queries.tensors[0], keys.tensors[0], queries.totals[1:]
@@ -157,7 +165,7 @@ class Attention:
             return
         for heads, kv_heads in self.plan.head_parts:
             cuts = [x[:, heads] for x in by_query], [x[:, kv_heads] for x in kv]
-            parts = [Total(tensors[0], total.fields, total.merges) for tensors, total in zip(cuts, totals)]
+            parts = [Accumulator(tensors[0], total.fields, total.merges) for tensors, total in zip(cuts, totals)]
             shifted = dataclasses.replace(scoring, first_head=scoring.first_head + heads.start)
             attend(_Work(*cuts, parts, by_row, tiles, shifted))
             for total, part, span in zip(totals, parts, (heads, kv_heads)):
@@ -173,36 +181,40 @@ class Attention:
         return zeros.movedim(self._row_dims[number], 0)[None, None]
 
 
-class _Visit:
+class _Transfer:
     """The tensors that come along a route in the place of the rank's `own`. With no route they are its own."""
 
-    def __init__(self, route: Route | None, own: _Buffer, totals: _Totals) -> None:
-        self._own, self._totals = own, totals
+    def __init__(self, route: Route | None, own: _Buffer, totals: _Accumulators) -> None:
+        self._own, self._buffer, self._totals = own, own, totals
         self._routes = [route, *(route.without_heads for _ in own.tensors[1:])] if route else []
-        #: The message, and which of its buffers are this visit's.
+        #: The message, and which of its buffers are this transfer's.
         self._awaited: list[tuple[exchange.Arrival, slice]] = []
 
     @staticmethod
-    def start(*visits: _Visit) -> None:
+    def start(*transfers: _Transfer) -> None:
         """All in one message."""
-        if loads := [load for visit in visits for load in zip(visit._routes, visit._own.tensors)]:
+        if loads := [load for transfer in transfers for load in zip(transfer._routes, transfer._own.tensors)]:
             arrival, first = exchange.Arrival(loads), 0
-            for visit in (visit for visit in visits if visit._routes):
-                visit._awaited.append((arrival, slice(first, first + len(visit._routes))))
-                first += len(visit._routes)
+            for transfer in (transfer for transfer in transfers if transfer._routes):
+                transfer._awaited.append((arrival, slice(first, first + len(transfer._routes))))
+                first += len(transfer._routes)
 
-    @functools.cached_property
     def buffer(self) -> _Buffer:
         """It waits for the message."""
-        if not self._routes:
-            return self._own
-        arrival, mine = self._awaited.pop()
-        return _Buffer(arrival.buffers[mine], self._totals(arrival.buffers[mine]))
+        if self._awaited:
+            arrival, mine = self._awaited.pop()
+            tensors = arrival.buffers()[mine]
+            self._buffer = _Buffer(tensors, self._totals(tensors))
+        return self._buffer
 
     @staticmethod
-    def finish(*visits: _Visit) -> Callable[[], None] | None:
+    def finish(*transfers: _Transfer) -> Callable[[], None] | None:
         """Start returning their results in one message. The function returned adds them to the owners' totals."""
-        loads = [load for visit in visits for load in zip(visit._routes, visit.buffer.totals, visit._own.totals)]
+        loads = [
+            load
+            for transfer in transfers
+            for load in zip(transfer._routes, transfer.buffer().totals, transfer._own.totals)
+        ]
         return exchange.send_back(loads) if loads else None
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -10,11 +9,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cp_compile import collectives
 from cp_compile.attention.route import Route, Runs
+from cp_compile.comm import collectives
 from cp_compile.kernels import copies
-from cp_compile.kernels.total import Total, tokens_major
-from cp_compile.kernels.wire import Field, Packing, Parcel, Record, View
+from cp_compile.kernels.accumulator import Accumulator, tokens_major
+from cp_compile.kernels.wire import Field, Packing, Payload, Record, View
 
 
 class _End(NamedTuple):
@@ -53,7 +52,7 @@ def _ends(routes: tuple[Route, ...], records: tuple[Record, ...]) -> tuple[_End,
 def _start(route: Route, loads: Sequence[Sequence[Tensor]], source: _End, target: _End) -> Callable[[], Tensor]:
     message = loads[0][0].new_empty(sum(source.sizes), dtype=torch.uint8)
     for tensors, packing in zip(loads, source.packings):
-        copies.pack(tensors, Parcel(message, packing))
+        copies.pack(tensors, Payload(message, packing))
     return collectives.exchange_bytes(route.group, message, source.sizes, target.sizes)
 
 
@@ -65,23 +64,28 @@ class Arrival:
         records = tuple(Record(each[0].shape[0], tuple(map(Field.of, each))) for each in tensors)
         owner, self._taker = _ends(self._routes, records)
         self._wait = _start(self._routes[0], tensors, owner, self._taker)
+        self._buffers: list[Sequence[Tensor]] | None = None
 
-    @functools.cached_property
     def buffers(self) -> list[Sequence[Tensor]]:
         """By route. It waits for the message."""
-        message, routes, packings = self._wait(), self._routes, self._taker.packings
-        del self._wait
+        if self._buffers is None:
+            self._buffers = self._unpack(self._wait())
+            del self._wait  # it holds the message
+        return self._buffers
+
+    def _unpack(self, message: Tensor) -> list[Sequence[Tensor]]:
+        routes, packings = self._routes, self._taker.packings
         if self._taker.in_place:
             return [[view.of(message) for view in self._taker.in_place]]
         buffers: list[Sequence[Tensor]] = []
         for route, packing in zip(routes, packings):
             shape = packing.record.batch, route.heads, packing.rows
             buffers.append([tokens_major(shape, field, message.device) for field in packing.record.fields])
-            copies.unpack(buffers[-1], Parcel(message, packing))
+            copies.unpack(buffers[-1], Payload(message, packing))
         return buffers
 
 
-def send_back(loads: Sequence[tuple[Route, Total, Total]]) -> Callable[[], None]:
+def send_back(loads: Sequence[tuple[Route, Accumulator, Accumulator]]) -> Callable[[], None]:
     """Start returning the takers' total of each route. The function returned adds what arrives to the owner's."""
     routes, results, totals = zip(*loads)
     owner, taker = _ends(routes, tuple(Record(total.shape[0], total.fields) for total in totals))
@@ -90,6 +94,6 @@ def send_back(loads: Sequence[tuple[Route, Total, Total]]) -> Callable[[], None]
     def deliver() -> None:
         message = wait()
         for total, packing in zip(totals, owner.packings):
-            total.add(Parcel(message, packing))
+            total.add(Payload(message, packing))
 
     return deliver

@@ -1,8 +1,8 @@
 """Finds the mask inside a score function.
 
 Programs mask in two ways. A score of -inf hides a key outright. A huge negative score, such as
-``finfo.min``, hides it only if the row has a key without one: a row that is sunk throughout attends
-to all its keys. Both let tiles be skipped, the second only outside such rows.
+``finfo.min``, is a soft mask. It hides the key only if the row has a key without one: a row that is soft-masked
+throughout attends to all its keys. Both let tiles be skipped, the second only outside such rows.
 """
 
 from __future__ import annotations
@@ -12,17 +12,17 @@ import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from cp_compile import expr
-from cp_compile.expr import FALSE, TRUE, Expr, apply
+from cp_compile.ir import expr
+from cp_compile.ir.expr import FALSE, TRUE, Expr, apply
 
 #: Scores at or below these count as masks. Float32 cannot resolve a score beside the first.
-_SUNK, _SUNK_FLOAT16 = -1e8, -65504.0
+_SOFT_MASK, _SOFT_MASK_FLOAT16 = -1e8, -65504.0
 
 
 @dataclass(frozen=True)
 class Masking:
     allowed: Expr  # the score is not -inf
-    visible: Expr  # nor is it sunk
+    visible: Expr  # nor is it soft-masked
     score: Expr  # the score function where `visible` holds, applied to ``factor * score``
     factor: float
 
@@ -34,8 +34,8 @@ class Masking:
 
 class _Parts(NamedTuple):
     blocked: Expr
-    sunk: Expr  # includes blocked
-    rest: Expr | None  # None if always sunk
+    soft_masked: Expr  # includes blocked
+    rest: Expr | None  # None if always soft-masked
 
 
 @functools.cache
@@ -43,7 +43,7 @@ def split(score: Expr) -> Masking:
     parts = _parts(score)
     rest = expr.rewrite(parts.rest or expr.var("score", score.dtype), _keep_precision)
     rest, factor = _hoist_scale(rest)
-    return Masking(apply("not", parts.blocked), apply("not", parts.sunk), rest, factor)
+    return Masking(apply("not", parts.blocked), apply("not", parts.soft_masked), rest, factor)
 
 
 def _keep_precision(node: Expr, args: list[Expr]) -> Expr | None:
@@ -72,27 +72,27 @@ def _scaling(node: Expr) -> tuple[Expr, float] | None:
 @functools.cache
 def _parts(node: Expr) -> _Parts:
     if node.op == "const":
-        sunk = _is_sunk(node)
-        return _Parts(apply("eq", node, -math.inf), TRUE if sunk else FALSE, None if sunk else node)
+        soft_masked = _is_soft_masked(node)
+        return _Parts(apply("eq", node, -math.inf), TRUE if soft_masked else FALSE, None if soft_masked else node)
     if node.op == "where" and "score" not in node.args[0].variables:
         condition, a, b = node.args[0], _parts(node.args[1]), _parts(node.args[2])
         return _Parts(
             apply("where", condition, a.blocked, b.blocked),
-            apply("where", condition, a.sunk, b.sunk),
+            apply("where", condition, a.soft_masked, b.soft_masked),
             apply("where", condition, a.rest, b.rest) if a.rest and b.rest else a.rest or b.rest,
         )
     if node.op == "add":
         a, b = map(_parts, node.args)
         rest = apply("add", a.rest, b.rest) if a.rest and b.rest else None
-        return _Parts(apply("or", a.blocked, b.blocked), apply("or", a.sunk, b.sunk), rest)
+        return _Parts(apply("or", a.blocked, b.blocked), apply("or", a.soft_masked, b.soft_masked), rest)
     if node.op == "sub" and "score" in node.args[0].variables and "score" not in node.args[1].variables:
         return _parts(apply("add", node.args[0], apply("neg", node.args[1])))
-    if node.op == "max" and _is_sunk(node.args[1]):
+    if node.op == "max" and _is_soft_masked(node.args[1]):
         inner = _parts(node.args[0])
         return inner if node.args[1].value == -math.inf else inner._replace(blocked=FALSE)
-    if "score" not in node.variables and _may_sink(node) and not _is_selection(node):
+    if "score" not in node.variables and _may_be_soft_mask(node) and not _is_selection(node):
         half = any(x.value == "float16" for x in expr.walk(node))
-        return _Parts(apply("eq", node, -math.inf), apply("le", node, _SUNK_FLOAT16 if half else _SUNK), node)
+        return _Parts(apply("eq", node, -math.inf), apply("le", node, _SOFT_MASK_FLOAT16 if half else _SOFT_MASK), node)
     if kept := _keeps_masks(node):
         inner = _parts(kept)
         args = [inner.rest if arg is kept and inner.rest else arg for arg in node.args]
@@ -101,7 +101,7 @@ def _parts(node: Expr) -> _Parts:
 
 
 def _keeps_masks(node: Expr) -> Expr | None:
-    """The operand of a conversion or a mild scaling, under which a sunk score stays sunk."""
+    """The operand of a conversion or a mild scaling, under which a soft-masked score stays soft-masked."""
     if node.op in ("cast", "round") and node.args[0].dtype.is_floating_point:
         return node.args[0]
     scaling = _scaling(node)
@@ -112,16 +112,16 @@ def _is_selection(node: Expr) -> bool:
     return node.op in ("where", "add") or (node.op in ("cast", "round") and _is_selection(node.args[0]))
 
 
-def _is_sunk(node: Expr) -> bool:
-    return node.op == "const" and (node.value <= _SUNK or node.value == _SUNK_FLOAT16)
+def _is_soft_masked(node: Expr) -> bool:
+    return node.op == "const" and (node.value <= _SOFT_MASK or node.value == _SOFT_MASK_FLOAT16)
 
 
-def _may_sink(node: Expr) -> bool:
+def _may_be_soft_mask(node: Expr) -> bool:
     """Whether a bias is worth testing: it involves a huge constant, or is a mask tensor's own entry."""
     if node.op in ("cast", "round"):
-        return _may_sink(node.args[0])
+        return _may_be_soft_mask(node.args[0])
     if node.op == "load":
         mixed = any("kv" in i.variables and i.variables & {"q", "row"} for i in node.args)
         return node.dtype.is_floating_point and not mixed
     constants = [x.value for x in expr.walk(node) if x.op == "const" and x.dtype.is_floating_point]
-    return any(abs(value) >= -_SUNK or abs(value) == -_SUNK_FLOAT16 for value in constants)
+    return any(abs(value) >= -_SOFT_MASK or abs(value) == -_SOFT_MASK_FLOAT16 for value in constants)

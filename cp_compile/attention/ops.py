@@ -6,30 +6,30 @@ Capture leaves the layouts empty, which means whole tensors on one rank. Partiti
 import contextlib
 import functools
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from cp_compile import expr
 from cp_compile.attention import masking
 from cp_compile.attention.cost import Widths
 from cp_compile.attention.digest import compare_plans
 from cp_compile.attention.engine import Attention
-from cp_compile.attention.plan import Call, plan_for
-from cp_compile.attention.spec import Spec
-from cp_compile.collectives import Group
+from cp_compile.attention.plan import Call, Plan, Plans
+from cp_compile.comm.group import Group
+from cp_compile.ir import expr
+from cp_compile.ir.layout import Layout
+from cp_compile.ir.spec import Spec
+from cp_compile.kernels.accumulator import statistics_dtype, tokens_major
 from cp_compile.kernels.interface import Upstream
-from cp_compile.kernels.total import statistics_dtype, tokens_major
 from cp_compile.kernels.wire import Field, padded
-from cp_compile.layout import Layout
-from cp_compile.ops import define, new_token
+from cp_compile.ops.library import define, new_token
 
 _CALL = "Tensor q, Tensor k, Tensor v, Tensor[] operands, SymInt[] scalars, Tensor? seed, str spec"
 _PLACE = "SymInt[] q_layout, SymInt[] kv_layout, str group, Tensor[] digest, Tensor? token"
 #: The arguments from ``q_layout`` on, for a call that is not sharded.
-WHOLE: tuple[Any, ...] = ([], [], "", [], None)
+UNSHARDED: tuple[Any, ...] = ([], [], "", [], None)
 
 
 def row_bytes(spec: Spec, number: int, operand: Tensor, item_bytes: int) -> int:
@@ -63,26 +63,21 @@ def mask_operands(spec: Spec) -> list[int]:
     return [i for i in masking.split(spec.score).operands if i not in spec.row_operands]
 
 
-@functools.lru_cache(maxsize=64)
-def _recall(*key: Hashable) -> list[Call]:
-    """Room for the `Call` that some arguments give, since describing it takes longer than a launch."""
-    return []
-
-
 def _start(args: Sequence[Any], is_replayed: bool) -> Attention:
     q, k, v, operands, scalars, seed, spec, q_layout, kv_layout, name, digest, _ = args
-    group, types = Group.named(name), [(x.shape, x.dtype) for x in (q, k, v, *operands)]
-    slot = _recall(spec, group, q.device, tuple(scalars), tuple(q_layout), tuple(kv_layout), *types)
-    if not slot:
-        slot.append(describe(q, k, v, operands, scalars, spec, q_layout, kv_layout, group))
-    call = slot[0]
+    group = Group.named(name)
 
-    def on_host() -> list[Tensor | None]:
-        copies = dict(zip(mask_operands(call.spec), digest[1:]))
-        known = {i: x if x.shape == operands[i].shape else group.read(operands[i]) for i, x in copies.items()}
-        return list(map(known.get, range(len(operands))))
+    def make_plan() -> Plan:
+        call = describe(q, k, v, operands, scalars, spec, q_layout, kv_layout, group)
+        on_host: list[Tensor | None] = [None] * len(operands)
+        for i, copied in zip(mask_operands(call.spec), digest[1:]):
+            on_host[i] = copied if copied.shape == operands[i].shape else group.read(operands[i])
+        return Plan(call, on_host)
 
-    plan = plan_for(call, tuple(digest[0].tolist()) if digest else (), on_host, is_replayed)
+    types = tuple((x.shape, x.dtype) for x in (q, k, v, *operands))
+    mask_values = tuple(digest[0].tolist()) if digest else ()
+    key = spec, q.device, types, tuple(scalars), tuple(q_layout), tuple(kv_layout), mask_values
+    plan = group.part(Plans).find(key, make_plan, is_replayed)
     return Attention(plan, q, k, v, operands, seed)
 
 
@@ -143,11 +138,11 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None
 def _differentiate(ctx: Any, grad_out: Tensor | None, grad_lse: Tensor | None, *_: Any) -> tuple[Any, ...]:
     q, k, v, seed, out, lse, *operands = ctx.saved_tensors
     grad_out = torch.zeros_like(out) if grad_out is None else grad_out
-    call = q, k, v, operands, ctx.scalars, seed, ctx.spec, *WHOLE
+    call = q, k, v, operands, ctx.scalars, seed, ctx.spec, *UNSHARDED
     dq, dk, dv, *rest = attention_backward(*call, grad_out, out, lse, grad_lse, ctx.wanted)
     grads = dict(zip(ctx.wanted, rest))
     # Autograd cannot tell an empty list of numbers from a list of tensors.
-    nothing: list[Any] = [[] if arg == [] else None for arg in (ctx.scalars, None, None, *WHOLE)]
+    nothing: list[Any] = [[] if arg == [] else None for arg in (ctx.scalars, None, None, *UNSHARDED)]
     return dq, dk, dv, [grads.get(i) for i in range(len(operands))], *nothing
 
 

@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 
 from cp_compile.attention.schedule import Cells
-from cp_compile.collectives import Group
+from cp_compile.comm.group import Group
+from cp_compile.comm.transfer import upload
 from cp_compile.kernels.interface import TILE
-from cp_compile.transfer import upload
 
 
 def ranges(starts: np.ndarray, sizes: np.ndarray) -> np.ndarray:

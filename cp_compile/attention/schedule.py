@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from cp_compile.layout import Layout
+from cp_compile.ir.layout import Layout
 
 
 @dataclass(frozen=True, eq=False)

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from cp_compile import expr
-from cp_compile.expr import Expr, Values
+from cp_compile.ir import expr
+from cp_compile.ir.expr import Expr, Values
 from cp_compile.kernels.interface import Kind
 
 #: The most entries in any scratch tensor.

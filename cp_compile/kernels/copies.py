@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from cp_compile.kernels import with_triton
-from cp_compile.kernels.wire import Parcel, Piece
+from cp_compile.kernels.wire import Payload, Piece
 
 _FUSED_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 _WIDEST = 256
@@ -34,37 +34,37 @@ def _kernels(tensors: Sequence[Tensor]) -> Any:
     return with_triton("fused_copies") if fits else None
 
 
-def pack(tensors: Sequence[Tensor], parcel: Parcel) -> None:
-    if not len(parcel.packing.runs):
+def pack(tensors: Sequence[Tensor], payload: Payload) -> None:
+    if not len(payload.packing.runs):
         return
     if fused := _kernels(tensors):
-        fused.pack(tensors, parcel)
+        fused.pack(tensors, payload)
         return
-    for piece in parcel.packing.pieces(parcel.message):
+    for piece in payload.packing.pieces(payload.message):
         for slot, part in zip(piece.tensors, piece.within(tensors)):
             slot.copy_(part)
 
 
-def unpack(tensors: Sequence[Tensor], parcel: Parcel) -> None:
-    """Fill `tensors` from a parcel that has each of their rows once."""
+def unpack(tensors: Sequence[Tensor], payload: Payload) -> None:
+    """Fill `tensors` from a payload that has each of their rows once."""
     if fused := _kernels(tensors):
-        fused.combine(tensors, (), [parcel], False)
+        fused.combine(tensors, (), [payload], False)
         return
-    for piece in parcel.packing.pieces(parcel.message):
+    for piece in payload.packing.pieces(payload.message):
         for slot, part in zip(piece.within(tensors), piece.tensors):
             slot.copy_(part)
 
 
-def combine(targets: Sequence[Tensor], pieces: Sequence[Piece], parcels: Sequence[Parcel], merges: bool) -> None:
-    """Set `targets` to the sum of the pieces and parcels, computed in at least float32.
+def combine(targets: Sequence[Tensor], pieces: Sequence[Piece], payloads: Sequence[Payload], merges: bool) -> None:
+    """Set `targets` to the sum of the pieces and payloads, computed in at least float32.
 
     With `merges`, the two tensors are attention's out and lse, each over other keys. The first piece may be `targets`
     themselves, and may be overwritten.
     """
     if fused := _kernels(targets):
-        fused.combine(targets, pieces, parcels, merges)
+        fused.combine(targets, pieces, payloads, merges)
         return
-    terms = [*pieces, *(piece for message, packing in parcels for piece in packing.pieces(message))]
+    terms = [*pieces, *(piece for message, packing in payloads for piece in packing.pieces(message))]
     dtype = torch.promote_types(targets[0].dtype, torch.float32)
     if pieces and pieces[0].tensors[0].shape == targets[0].shape:
         sums = [x.to(dtype) for x in terms.pop(0).tensors]

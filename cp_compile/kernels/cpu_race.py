@@ -13,11 +13,11 @@ from typing import Any
 
 import torch
 
-from cp_compile import expr
-from cp_compile import torch_internals as internals
+from cp_compile.ir import expr
 from cp_compile.kernels import aten, matmul
+from cp_compile.kernels.accumulator import Accumulator
 from cp_compile.kernels.interface import PRODUCTS, TILE, Kernel, Kind, Scoring, Sums, Tiles, Upstream
-from cp_compile.kernels.total import Total
+from cp_compile.kernels.matmul import onednn_linear
 
 #: The tiles reach about two thirds of their products' rate. Below this lead, compiling them for a race is wasted.
 LEAD = 1.5
@@ -43,8 +43,10 @@ def trial(kernel: Kernel, dtype: torch.dtype, width: int, rows: int, columns: in
     upstream = Upstream(q, q, q.new_full(q.shape[:3], 8.0, dtype=torch.float32), None)
 
     def both_passes() -> None:
-        kernel.forward(q, k, k, tiles, scoring, Total.attention(q, width))
-        kernel.backward(q, k, k, upstream, tiles, scoring, Sums(Total.gradients(q), Total.gradients(k, k), {}))
+        kernel.forward(q, k, k, tiles, scoring, Accumulator.attention(q, width))
+        kernel.backward(
+            q, k, k, upstream, tiles, scoring, Sums(Accumulator.gradients(q), Accumulator.gradients(k, k), {})
+        )
 
     return _seconds(both_passes)
 
@@ -52,7 +54,7 @@ def trial(kernel: Kernel, dtype: torch.dtype, width: int, rows: int, columns: in
 def products(width: int, rows: int, columns: int) -> float:
     """The same for the tiles' products alone."""
     q, k = (torch.ones(n, width, dtype=torch.float32, device="cpu") for n in _RECTANGLE)
-    return PRODUCTS * _seconds(lambda: internals.onednn_linear(q, k)) * rows * columns / (len(q) * len(k))
+    return PRODUCTS * _seconds(lambda: onednn_linear(q, k)) * rows * columns / (len(q) * len(k))
 
 
 @functools.cache

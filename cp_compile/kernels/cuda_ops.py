@@ -11,10 +11,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cp_compile import torch_internals as internals
 from cp_compile.kernels import aten
-from cp_compile.kernels.aten import Op, Rectangle
+from cp_compile.kernels.aten import Op
 from cp_compile.kernels.interface import TILE, Kernel, Kind, Tiles
+from cp_compile.kernels.rectangles import Rectangle, cover
+
+cuda_flash = torch.ops.aten._scaled_dot_product_flash_attention.default
+cuda_flash_backward = torch.ops.aten._scaled_dot_product_flash_attention_backward.default
+cudnn_attention = torch.ops.aten._scaled_dot_product_cudnn_attention.default
+cudnn_attention_backward = torch.ops.aten._scaled_dot_product_cudnn_attention_backward.default
 
 #: Beyond this many calls and merges, one Triton launch is faster.
 MOST_RECTANGLES = 4
@@ -60,7 +65,7 @@ def choose(
     # Widths over 192 have no backward on some cards.
     if not q.is_cuda or q.element_size() != 2 or width % 8 or width > 192 or _generation(q.device) < 8:
         return None
-    parts = aten.rectangles(tiles)
+    parts = cover(tiles, aten.LIMITS)
     if (len(parts) > MOST_RECTANGLES and not insists) or any(part.kind == Kind.PARTIAL for part in parts):
         return None
     fused = [name for name in backends if name in _KERNELS]
@@ -103,7 +108,7 @@ def _laid_out_like(x: Tensor, model: Tensor) -> Tensor:
 
 
 def _cudnn_forward(q: Tensor, k: Tensor, v: Tensor, causal: bool, _: None, scale: float) -> Any:
-    out, lse = internals.cudnn_attention(*map(_aligned, (q, k, v)), None, True, 0.0, causal, scale=scale)[:2]
+    out, lse = cudnn_attention(*map(_aligned, (q, k, v)), None, True, 0.0, causal, scale=scale)[:2]
     return out, lse.view(q.shape[:3])
 
 
@@ -117,11 +122,11 @@ def _cudnn_backward(*args: Any) -> Any:
     state = q.new_empty((), dtype=torch.int64)  # read only under dropout
     lse = lse.unsqueeze(3).clone(memory_format=torch.contiguous_format) if lse.storage_offset() else lse.unsqueeze(3)
     rest = state, state, None, None, None, q.shape[2], k.shape[2], 0.0, causal
-    return internals.cudnn_attention_backward(grad_out, q, k, v, out, lse.contiguous(), *rest, scale=scale)
+    return cudnn_attention_backward(grad_out, q, k, v, out, lse.contiguous(), *rest, scale=scale)
 
 
 def _flash_forward(q: Tensor, k: Tensor, v: Tensor, causal: bool, _: None, scale: float) -> Any:
-    return internals.cuda_flash(*map(_aligned, (q, k, v)), 0.0, causal, scale=scale)[:2]
+    return cuda_flash(*map(_aligned, (q, k, v)), 0.0, causal, scale=scale)[:2]
 
 
 def _flash_backward(*args: Any) -> Any:
@@ -129,7 +134,7 @@ def _flash_backward(*args: Any) -> Any:
     _, q, k, *_ = tensors
     state = q.new_empty(2, dtype=torch.uint64)
     rest = None, None, q.shape[2], k.shape[2], 0.0, causal, state, state[0]
-    return internals.cuda_flash_backward(*map(_aligned, tensors), lse.contiguous(), *rest, scale=scale)
+    return cuda_flash_backward(*map(_aligned, tensors), lse.contiguous(), *rest, scale=scale)
 
 
 def _kernel(op: Op) -> Any:

@@ -1,6 +1,6 @@
 """The Triton kernels behind `copies`. A program takes `BLOCK` rows of one head, of all the tensors.
 
-A tensor is passed as its pointer and three strides. A parcel is its table, and the message as each field's type.
+A tensor is passed as its pointer and three strides. A payload is its table, and the message as each field's type.
 """
 
 import functools
@@ -14,21 +14,21 @@ from torch import Tensor
 
 from cp_compile.kernels import wire
 from cp_compile.kernels.flash.arithmetic import LOWEST, narrow
-from cp_compile.kernels.wire import Parcel, Piece
+from cp_compile.kernels.wire import Payload, Piece
 
 BLOCK = tl.constexpr(wire.BLOCK)
 ALIGNMENT = tl.constexpr(wire.ALIGNMENT)
 
 
-def pack(tensors: Sequence[Tensor], parcel: Parcel) -> None:
-    _launch(pack_kernel, tensors, [_parcel(parcel)], variant=[parcel.packing.record.fields])
+def pack(tensors: Sequence[Tensor], payload: Payload) -> None:
+    _launch(pack_kernel, tensors, [_payload(payload)], variant=[payload.packing.record.fields])
 
 
-def combine(targets: Sequence[Tensor], pieces: Sequence[Piece], parcels: Sequence[Parcel], merges: bool) -> None:
+def combine(targets: Sequence[Tensor], pieces: Sequence[Piece], payloads: Sequence[Payload], merges: bool) -> None:
     boxes = tuple([tuple(map(_hidden, (*piece[1:], *piece.tensors[0].shape[:3]))) for piece in pieces])
     terms = tuple([tuple(map(_strided, piece.tensors)) for piece in pieces])
-    variant = [merges, *(x.packing.record.fields for x in parcels), *map(_layouts, terms)]
-    args = terms or None, boxes or None, tuple(map(_parcel, parcels)) or None, merges
+    variant = [merges, *(x.packing.record.fields for x in payloads), *map(_layouts, terms)]
+    args = terms or None, boxes or None, tuple(map(_payload, payloads)) or None, merges
     _launch(combine_kernel, targets, args, variant)
 
 
@@ -71,8 +71,8 @@ def _strided(x: Tensor) -> tuple[Any, ...]:
     return x, *x.stride()[:3]
 
 
-def _parcel(parcel: Parcel) -> tuple[Tensor, ...]:
-    return parcel.packing.table, *(parcel.message.view(field.dtype) for field in parcel.packing.record.fields)
+def _payload(payload: Payload) -> tuple[Tensor, ...]:
+    return payload.packing.table, *(payload.message.view(field.dtype) for field in payload.packing.record.fields)
 
 
 @triton.jit
@@ -122,20 +122,20 @@ def _in_piece(x: tl.tuple, box: tl.tuple, at: tl.tuple, WIDTH: tl.constexpr) -> 
 
 @triton.jit
 def _in_run(
-    parcel: tl.tuple, run: tl.tensor, at: tl.tuple, batches: tl.tensor, WIDTHS: tl.constexpr, FIELD: tl.constexpr
+    payload: tl.tuple, run: tl.tensor, at: tl.tuple, batches: tl.tensor, WIDTHS: tl.constexpr, FIELD: tl.constexpr
 ) -> tl.tuple:
     """See `wire.Record` and `wire.Packing`. Sizes count in units of the alignment, which shows it to Triton."""
-    entry = parcel[0] + run
+    entry = payload[0] + run
     rows, head, heads = at[2] - tl.load(entry), at[1] - tl.load(entry + 2), tl.load(entry + 3)
     inside = (head >= 0) & (head < heads) & (rows >= 0) & (rows < tl.load(entry + 1))
     start, record = tl.load(entry + 4) // ALIGNMENT, 0
     for field in tl.static_range(len(WIDTHS)):
-        item = parcel[1 + field].dtype.element_ty.primitive_bitwidth // 8
+        item = payload[1 + field].dtype.element_ty.primitive_bitwidth // 8
         size = tl.cdiv(batches * heads * ((WIDTHS[field] + (WIDTHS[field] == 0)) * item), ALIGNMENT)
         record += size
         if field < FIELD:
             start += size
-    message = parcel[1 + FIELD]
+    message = payload[1 + FIELD]
     per_unit: tl.constexpr = ALIGNMENT * 8 // message.dtype.element_ty.primitive_bitwidth
     slot = (at[0] * heads + head) * (WIDTHS[FIELD] + (WIDTHS[FIELD] == 0))
     return _spread(message + (start + rows * record) * per_unit + slot, inside, WIDTHS[FIELD])
@@ -153,15 +153,15 @@ def _load(place: tl.tuple, outside: tl.constexpr) -> tl.tensor:
 
 @triton.jit(do_not_specialize=["batches", "heads", "length"])
 def pack_kernel(
-    tensors: tl.tuple, batches: tl.tensor, heads: tl.tensor, length: tl.tensor, WIDTHS: tl.constexpr, parcel: tl.tuple
+    tensors: tl.tuple, batches: tl.tensor, heads: tl.tensor, length: tl.tensor, WIDTHS: tl.constexpr, payload: tl.tuple
 ) -> None:
     batch, head, block = _locate(batches, heads)
     rows = block * BLOCK + tl.arange(0, BLOCK)
-    at, first, last = (batch, head, rows), tl.load(parcel[0] + 2 * block), tl.load(parcel[0] + 2 * block + 1)
+    at, first, last = (batch, head, rows), tl.load(payload[0] + 2 * block), tl.load(payload[0] + 2 * block + 1)
     for field in tl.static_range(len(WIDTHS)):
         x = _load(_in_tensor(tensors[field], at, (rows < length) & (first < last), WIDTHS[field]), 0.0)
         for run in range(first, last, 5):
-            _store(_in_run(parcel, run, at, batches, WIDTHS, field), x)
+            _store(_in_run(payload, run, at, batches, WIDTHS, field), x)
 
 
 @triton.jit
@@ -186,7 +186,7 @@ def combine_kernel(
     WIDTHS: tl.constexpr,
     pieces: tl.tuple,
     boxes: tl.tuple,
-    parcels: tl.tuple,
+    payloads: tl.tuple,
     MERGES: tl.constexpr,
 ) -> None:
     batch, head, block = _locate(batches, heads)
@@ -200,13 +200,13 @@ def combine_kernel(
             for i in tl.static_range(len(pieces)):
                 place = _in_piece(pieces[i][field], boxes[i], at, WIDTHS[field])
                 state = _include(state, place, _in_piece(pieces[i][LSE], boxes[i], at, WIDTHS[LSE]), MERGES)
-        if parcels is not None:
-            for i in tl.static_range(len(parcels)):
-                for run in range(tl.load(parcels[i][0] + 2 * block), tl.load(parcels[i][0] + 2 * block + 1), 5):
+        if payloads is not None:
+            for i in tl.static_range(len(payloads)):
+                for run in range(tl.load(payloads[i][0] + 2 * block), tl.load(payloads[i][0] + 2 * block + 1), 5):
                     state = _include(
                         state,
-                        _in_run(parcels[i], run, at, batches, WIDTHS, field),
-                        _in_run(parcels[i], run, at, batches, WIDTHS, LSE),
+                        _in_run(payloads[i], run, at, batches, WIDTHS, field),
+                        _in_run(payloads[i], run, at, batches, WIDTHS, LSE),
                         MERGES,
                     )
         total, peak, weight = state

@@ -8,22 +8,21 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx.experimental.proxy_tensor import make_fx
 
-from cp_compile.torch_internals import inductor_compile, real_tensors, size_symbols
+from cp_compile.compat.inductor import compile_for_any_size
 
 #: A function of a hashable description and of named tensors.
-Step = Callable[..., Sequence[Tensor]]
+Pointwise = Callable[..., Sequence[Tensor]]
 #: Each tensor's name, dtype, and axes or rank.
 Signature = tuple[tuple[str, torch.dtype, str | int], ...]
 
 #: Typical sizes of the axes, which guide Inductor's loop order and threading. "_" is an axis of size 1.
 _HINTS = {"b": 3, "h": 5, "r": 256, "c": 1024}
 _OPTIONS = {
-    "size_asserts": False,
     "assert_indirect_indexing": False,  # loads clamp their indices
     "emulate_precision_casts": True,  # keeps the op `round`
     "realize_opcount_threshold": 12,  # above it, lowering the dropout hash takes exponential time
@@ -33,14 +32,14 @@ _OPTIONS = {
 
 
 def run_fused(
-    step: Step, description: Hashable, tensors: Mapping[str, Tensor], axes: Mapping[str, str]
+    function: Pointwise, description: Hashable, tensors: Mapping[str, Tensor], axes: Mapping[str, str]
 ) -> Sequence[Tensor]:
-    """``step(description, tensors)``, on the CPU.
+    """``function(description, tensors)``, on the CPU.
 
     A tensor named in `axes` is contiguous, with a letter for each axis. The others may have any layout.
     """
     signature = tuple((name, x.dtype, axes.get(name, x.dim())) for name, x in tensors.items())
-    return _compile(step, description, signature)(*tensors.values(), *_numbers(signature, tensors.values()))
+    return _compile(function, description, signature)(*tensors.values(), *_numbers(signature, tensors.values()))
 
 
 def _numbers(signature: Signature, tensors: Iterable[Tensor]) -> list[int]:
@@ -57,22 +56,19 @@ def _numbers(signature: Signature, tensors: Iterable[Tensor]) -> list[int]:
 
 
 @functools.cache
-def _compile(step: Step, description: Hashable, signature: Signature) -> Callable[..., Sequence[Tensor]]:
+def _compile(function: Pointwise, description: Hashable, signature: Signature) -> Callable[..., Sequence[Tensor]]:
     def positional(*inputs: Tensor) -> Sequence[Tensor]:
-        return step(description, {name: x for (name, _, _), x in zip(signature, inputs)})
+        return function(description, {name: x for (name, _, _), x in zip(signature, inputs)})
 
-    fake_mode, symbol = size_symbols()
-    sizes = {"_": 1} | {axis: symbol(hint) for axis, hint in _HINTS.items()}
+    def examples(symbol: Callable[[int], Any]) -> list[Any]:
+        sizes = {"_": 1} | {axis: symbol(hint) for axis, hint in _HINTS.items()}
+        tensors = []
+        for _, dtype, axes in signature:
+            if isinstance(axes, str):
+                tensors.append(torch.empty([sizes[axis] for axis in axes], dtype=dtype, device="cpu"))
+            else:
+                strides = [symbol(2 * 8**dim) for dim in reversed(range(axes))]
+                tensors.append(torch.empty_strided([symbol(7) for _ in strides], strides, dtype=dtype, device="cpu"))
+        return [*tensors, *_numbers(signature, tensors)]
 
-    def example(dtype: torch.dtype, axes: str | int) -> Tensor:
-        if isinstance(axes, str):
-            return torch.empty([sizes[axis] for axis in axes], dtype=dtype, device="cpu")
-        strides = [symbol(2 * 8**dim) for dim in reversed(range(axes))]
-        return torch.empty_strided([symbol(7) for _ in strides], strides, dtype=dtype, device="cpu")
-
-    with real_tensors(), torch.inference_mode(False), torch.no_grad(), torch.autocast("cpu", enabled=False):
-        with fake_mode:
-            tensors = [example(dtype, axes) for _, dtype, axes in signature]
-        examples = [*tensors, *_numbers(signature, tensors)]
-        graph = make_fx(positional, tracing_mode="symbolic")(*examples)
-        return inductor_compile(graph, examples, _OPTIONS)
+    return compile_for_any_size(positional, examples, _OPTIONS)

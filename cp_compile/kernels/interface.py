@@ -16,8 +16,8 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from cp_compile.expr import Expr, Values
-from cp_compile.kernels.total import Total
+from cp_compile.ir.expr import Expr, Values
+from cp_compile.kernels.accumulator import Accumulator
 
 #: The most queries, and the most keys, in a tile.
 TILE = 128
@@ -101,8 +101,8 @@ class Upstream(NamedTuple):
 class Sums(NamedTuple):
     """What the backward pass adds to."""
 
-    dq: Total
-    dkv: Total
+    dq: Accumulator
+    dkv: Accumulator
     operands: Mapping[int, Tensor]  # for each wanted gradient a contiguous buffer, of lse's dtype
 
 
@@ -112,7 +112,7 @@ class Kernel(Protocol):
     In a term of `result`, a row that sees no key has out 0 and lse -inf.
     """
 
-    def forward(self, q: Tensor, k: Tensor, v: Tensor, tiles: Tiles, scoring: Scoring, result: Total) -> None: ...
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, tiles: Tiles, scoring: Scoring, result: Accumulator) -> None: ...
 
     def backward(
         self, q: Tensor, k: Tensor, v: Tensor, upstream: Upstream, tiles: Tiles, scoring: Scoring, sums: Sums

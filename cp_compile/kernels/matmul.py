@@ -5,26 +5,24 @@ Like tiles are joined into rectangles, and each rectangle is done a few heads at
 
 from __future__ import annotations
 
-import itertools
 import math
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from cp_compile import expr
+from cp_compile.ir import expr
 from cp_compile.kernels import softmax
-from cp_compile.kernels.fusion import Step, run_fused
+from cp_compile.kernels.accumulator import Accumulator
+from cp_compile.kernels.fusion import Pointwise, run_fused
 from cp_compile.kernels.interface import ALL, TILE, Kind, Scoring, Sums, Tiles, Upstream
-from cp_compile.kernels.softmax import AXES, Rule
-from cp_compile.kernels.total import Total
+from cp_compile.kernels.rectangles import Limits, Rectangle, cover
+from cp_compile.kernels.softmax import AXES, Variant
 from cp_compile.kernels.wire import Piece
-from cp_compile.torch_internals import onednn_linear
 
 #: The most blocks of queries, and of keys, in a rectangle. Rows of 1024 scores would collide in the cache.
 HEIGHT, WIDTH = 8, 5
+LIMITS = Limits(full=(HEIGHT, WIDTH), partial=(HEIGHT, WIDTH), takes_causal_squares=False)
 #: How many scores are held at once, unless one head's rectangle has more. On the CPU they stay in cache.
 CPU_SCORES, DEVICE_SCORES = 2**19, 2**24
 #: A call on the CPU that computes at least this many scores compiles its pointwise steps.
@@ -33,22 +31,22 @@ FUSE_FROM = 2**23
 
 @torch.no_grad()
 def forward(
-    q: Tensor, k: Tensor, v: Tensor, tiles: Tiles, scoring: Scoring, result: Total, onednn: bool = False
+    q: Tensor, k: Tensor, v: Tensor, tiles: Tiles, scoring: Scoring, result: Accumulator, onednn: bool = False
 ) -> None:
     call = _Call(q, k, v, tiles, scoring, onednn)
-    plain = Rule(expr.var("score", call.dtype))
+    plain = Variant(expr.var("score", call.dtype))
     for area in call.rectangles():
         queries = q[area.batch, :, area.rows]
         keys, values = (x[area.batch, :, area.columns] for x in (k, v))
         shapes = [(*queries.shape[:3], size) for size in (v.shape[3], 1, 1)]
         out, peak, total = (q.new_empty(shape, dtype=call.dtype) for shape in shapes)
-        rule = Rule(scoring.score, scoring.mask if area.masked else expr.TRUE)
+        variant = Variant(scoring.score, scoring.mask if area.kind == Kind.PARTIAL else expr.TRUE)
         for heads, groups in call.head_chunks(area):
             query, key, value = call.widen(queries[:, heads], keys[:, groups], values[:, groups])
             scores = call.dots("score", query, key, scoring.scale)
             # The reductions stay apart: fused with the exponential, the sum doubles its cost.
-            if area.masked or scoring.score.op != "var":
-                call.run(softmax.to_logits, rule, area, heads, score=scores)
+            if area.kind == Kind.PARTIAL or scoring.score.op != "var":
+                call.run(softmax.to_logits, variant, area, heads, score=scores)
             torch.amax(scores, 3, keepdim=True, out=peak[:, heads]).clamp_min_(torch.finfo(call.dtype).min)
             call.run(softmax.to_weights, plain, area, heads, score=scores, shift=peak[:, heads])
             torch.sum(scores, 3, keepdim=True, out=total[:, heads])
@@ -76,7 +74,9 @@ def backward(
         queries = q[area.batch, :, area.rows]
         keys, values = (x[area.batch, :, area.columns] for x in (k, v))
         dq, dk, dv = (x.new_empty(x.shape, dtype=call.dtype) for x in (queries, keys, values))
-        rule = Rule(scoring.score, scoring.mask if area.masked else expr.TRUE, scoring.dropout > 0, wanted)
+        variant = Variant(
+            scoring.score, scoring.mask if area.kind == Kind.PARTIAL else expr.TRUE, scoring.dropout > 0, wanted
+        )
         for heads, groups in call.head_chunks(area):
             here = area.batch, heads, area.rows
             query, key, value = call.widen(queries[:, heads], keys[:, groups], values[:, groups])
@@ -87,7 +87,7 @@ def backward(
             scores = call.dots("score", query, key, scoring.scale)
             grads = call.dots("grad", grad_out, value, 1.0)
             tensors = {"score": scores, "grad": grads, "shift": lse, "delta": delta}
-            terms = call.run(softmax.differentiate, rule, area, heads, **tensors)
+            terms = call.run(softmax.differentiate, variant, area, heads, **tensors)
             for node, index, term in zip(wanted, terms[::2], terms[1::2]):
                 sums.operands[node.value].view(-1).index_add_(0, index.flatten(), term.flatten())
             add = heads.start % call.group_size > 0
@@ -98,45 +98,14 @@ def backward(
         sums.dkv.add(Piece([dk, dv], area.batch.start, 0, area.columns.start))
 
 
+def onednn_linear(x: Tensor, weight: Tensor) -> Tensor:
+    """``x @ weight.T``."""
+    return torch.ops.mkldnn._linear_pointwise(x, weight, None, "none", [], "")
+
+
 def _stack(x: Tensor, like: Tensor) -> Tensor:
     """A matrix for each key head of `like`: the rows of all its query heads, one head below the other."""
     return x.view(like.shape[0] * like.shape[1], -1, x.shape[3])
-
-
-class _Rectangle(NamedTuple):
-    batch: slice
-    rows: slice
-    columns: slice
-    masked: bool
-
-
-def _cover(tiles: Tiles) -> list[_Rectangle]:
-    """Rectangles that hold each non-empty tile once. Either all tiles of one are FULL, or none."""
-    kinds = tiles.kinds.numpy()
-    kinds = np.where(kinds == Kind.CAUSAL, np.uint8(Kind.PARTIAL), kinds)
-
-    def band(batch: slice, kinds: np.ndarray, top: int) -> Iterator[_Rectangle]:
-        """Takes the columns that are of one kind throughout, and leaves the rest to each half."""
-        even = (kinds == kinds[0]).all(0)
-        shared = np.where(even, kinds[0], Kind.EMPTY)
-        rows = slice(tiles.q_borders[top], tiles.q_borders[top + len(kinds)])
-        changes = np.flatnonzero(np.diff(shared, prepend=Kind.EMPTY, append=Kind.EMPTY)).tolist()
-        for start, stop in itertools.pairwise(changes):
-            if shared[start] != Kind.EMPTY:
-                for run in _chunks(start, stop, WIDTH):
-                    columns = slice(tiles.kv_borders[run.start], tiles.kv_borders[run.stop])
-                    yield _Rectangle(batch, rows, columns, bool(shared[start] != Kind.FULL))
-        if not even.all():
-            rest, half = np.where(even, Kind.EMPTY, kinds), len(kinds) // 2
-            yield from band(batch, rest[:half], top)
-            yield from band(batch, rest[half:], top + half)
-
-    return [
-        rectangle
-        for b, sample in enumerate(kinds)
-        for top in range(0, len(sample), HEIGHT)
-        for rectangle in band(slice(b, b + 1) if len(kinds) > 1 else ALL, sample[top : top + HEIGHT], top)
-    ]
 
 
 def _chunks(start: int, stop: int, size: int) -> list[slice]:
@@ -152,9 +121,7 @@ class _Call:
 
     def __init__(self, q: Tensor, k: Tensor, v: Tensor, tiles: Tiles, scoring: Scoring, onednn: bool) -> None:
         self.onednn = onednn
-        if _cover not in tiles.derived:
-            tiles.derived[_cover] = _cover(tiles)
-        self.cover: list[_Rectangle] = tiles.derived[_cover]
+        self.cover = cover(tiles, LIMITS)
         self.batch_size, self.heads = q.shape[:2]
         self.group_size, self.width = self.heads // k.shape[1], max(q.shape[3], v.shape[3])
         self.dtype = torch.promote_types(q.dtype, torch.float32)
@@ -165,19 +132,19 @@ class _Call:
         self.inputs = softmax.constants(scoring, self.dtype, q.device)
         self.inputs |= {n: x.contiguous() for n, x in scoring.on(tiles, q, ALL, ALL, ALL).variables.items()}
 
-    def _heads_at_once(self, area: _Rectangle) -> int:
+    def _heads_at_once(self, area: Rectangle) -> int:
         rows, columns = (max(_length(span), self.width) for span in (area.rows, area.columns))
         heads = max(1, self.budget // (rows * columns))
         return min(heads, self.group_size) if self.onednn and rows * columns >= 4 * TILE**2 else heads
 
-    def rectangles(self) -> Iterator[_Rectangle]:
+    def rectangles(self) -> Iterator[Rectangle]:
         """The cover, with several samples to a rectangle only where all their heads fit at once."""
         for area in self.cover:
             start, stop, _ = area.batch.indices(self.batch_size)
             for batch in _chunks(start, stop, max(1, self._heads_at_once(area) // self.heads)):
                 yield area._replace(batch=batch)
 
-    def head_chunks(self, area: _Rectangle) -> Iterator[tuple[slice, slice]]:
+    def head_chunks(self, area: Rectangle) -> Iterator[tuple[slice, slice]]:
         """Query heads with their key heads: whole groups, or a part of one."""
         count, size = self._heads_at_once(area), self.group_size
         for groups in _chunks(0, self.heads // size, max(1, count // size)):
@@ -215,10 +182,12 @@ class _Call:
         else:
             _stack(out, out).baddbmm_(_stack(x, out).mT, _stack(y, out), beta=add, alpha=scale)
 
-    def run(self, step: Step, rule: Rule, area: _Rectangle, heads: slice, **own: Tensor) -> Sequence[Tensor]:
-        """Runs `step` on the tensors `own`, and on those that `rule` reads."""
+    def run(
+        self, function: Pointwise, variant: Variant, area: Rectangle, heads: slice, **own: Tensor
+    ) -> Sequence[Tensor]:
+        """Runs `function` on the tensors `own`, and on those that `variant` reads."""
         spans = {"b": area.batch, "h": heads, "r": area.rows, "c": area.columns, "_": ALL}
-        for name in softmax.inputs(rule):
+        for name in softmax.inputs(variant):
             whole = self.inputs[name]
             own[name] = whole[tuple(spans[axis] for axis in AXES[name])] if name in AXES else whole
-        return run_fused(step, rule, own, AXES) if self.fused else step(rule, own)
+        return run_fused(function, variant, own, AXES) if self.fused else function(variant, own)

@@ -1,6 +1,6 @@
-"""The pointwise steps between the matmuls of `matmul`. Each runs as it is, or fused by `fusion`.
+"""The pointwise functions between the matmuls of `matmul`. Each runs as it is, or fused by `fusion`.
 
-A step takes a `Rule` and named tensors, and writes its results over the tensors `score` and `grad`.
+Each takes a `Variant` and named tensors, and writes its results over the tensors `score` and `grad`.
 """
 
 from __future__ import annotations
@@ -13,10 +13,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from cp_compile import expr, noise
-from cp_compile.expr import Expr, Values
+from cp_compile.compat.inductor import round_trip
+from cp_compile.ir import expr
+from cp_compile.ir.expr import Expr, Values
+from cp_compile.kernels import noise
 from cp_compile.kernels.interface import Scoring
-from cp_compile.torch_internals import round_trip
 
 #: The axes of the tensors that differ between rectangles: batch, head, row and column.
 AXES = {"score": "bhrc", "grad": "bhrc", "shift": "bhr_", "delta": "bhr_"}
@@ -25,8 +26,8 @@ _DRAWN_BY = ("b", "h", "q", "kv")
 _PREFIXES = {"var": "", "scalar": "n", "load": "t"}
 
 
-class Rule(NamedTuple):
-    """All that a step's code depends on, besides the types of its tensors."""
+class Variant(NamedTuple):
+    """All that a function's code depends on, besides the types of its tensors."""
 
     score: Expr
     mask: Expr = expr.TRUE
@@ -47,58 +48,58 @@ def constants(scoring: Scoring, dtype: torch.dtype, device: torch.device) -> dic
 
 
 @functools.cache
-def inputs(rule: Rule) -> tuple[str, ...]:
-    """The index variables and the `constants` that `rule` reads."""
-    names = {_name(node) for node in expr.walk(rule.mask, rule.score) if node.op in _PREFIXES}
-    if rule.dropout:
+def inputs(variant: Variant) -> tuple[str, ...]:
+    """The index variables and the `constants` that `variant` reads."""
+    names = {_name(node) for node in expr.walk(variant.mask, variant.score) if node.op in _PREFIXES}
+    if variant.dropout:
         names |= {*_DRAWN_BY, "seed", "rate", "gain"}
     return tuple(sorted(names - {"score"}))
 
 
-def to_logits(rule: Rule, tensors: Mapping[str, Tensor]) -> Sequence[Tensor]:
-    tensors["score"].copy_(_logits(rule, _Values(tensors)))
+def to_logits(variant: Variant, tensors: Mapping[str, Tensor]) -> Sequence[Tensor]:
+    tensors["score"].copy_(_logits(variant, _Values(tensors)))
     return ()
 
 
-def to_weights(rule: Rule, tensors: Mapping[str, Tensor]) -> Sequence[Tensor]:
-    tensors["score"].copy_(_weights(rule, _Values(tensors)))
+def to_weights(variant: Variant, tensors: Mapping[str, Tensor]) -> Sequence[Tensor]:
+    tensors["score"].copy_(_weights(variant, _Values(tensors)))
     return ()
 
 
-def drop(rule: Rule, tensors: Mapping[str, Tensor]) -> Sequence[Tensor]:
+def drop(variant: Variant, tensors: Mapping[str, Tensor]) -> Sequence[Tensor]:
     tensors["score"].mul_(_gains(tensors))
     return ()
 
 
-def differentiate(rule: Rule, tensors: Mapping[str, Tensor]) -> Sequence[Tensor]:
+def differentiate(variant: Variant, tensors: Mapping[str, Tensor]) -> Sequence[Tensor]:
     """Turns `score` into the weights after dropout, and `grad` from their gradient into the scores'.
 
     Returns, for each wanted load in turn, flat indices into its operand and the terms to add there.
     """
     values = _Values(tensors)
-    weights = _weights(rule, values)
+    weights = _weights(variant, values)
     kept, grad_weights = weights, tensors["grad"]
-    if rule.dropout:
+    if variant.dropout:
         gains = _gains(tensors)
         kept, grad_weights = weights * gains, grad_weights * gains
     grad_logits = weights * (grad_weights - tensors["delta"])
 
     def gradient(leaf: Expr) -> Tensor:
-        slope = expr.derivative(rule.score, leaf)
+        slope = expr.derivative(variant.score, leaf)
         if slope is expr.const(1, slope.dtype):
             return grad_logits
         # A slope need not be finite where the logit is -inf.
         return torch.where(weights == 0, 0, grad_logits * values(slope).to(weights.dtype))
 
     terms = []
-    for node in rule.wanted:
+    for node in variant.wanted:
         index = weights.new_zeros((), dtype=torch.int64)
         for part, size in zip(values.indices(node), tensors[_name(node)].shape):
             index = index * size + part
         varying = "".join(AXES[name] for name in node.variables)
         others = [dim for dim, axis in enumerate("bhrc") if axis not in varying]
         terms += [index, gradient(node).sum(others) if others else gradient(node)]
-    score = next((node for node in expr.walk(rule.score) if node.value == "score"), None)
+    score = next((node for node in expr.walk(variant.score) if node.value == "score"), None)
     tensors["grad"].copy_(gradient(score) if score else torch.zeros_like(weights))
     tensors["score"].copy_(kept)
     return terms
@@ -121,15 +122,15 @@ class _Values(Values):
         return self.variables[_name(node)] if node.op == "scalar" else super()._compute(node)
 
 
-def _logits(rule: Rule, values: Values) -> Tensor:
+def _logits(variant: Variant, values: Values) -> Tensor:
     scores = values.variables["score"]
-    logits = values(rule.score).to(scores.dtype).expand_as(scores)
-    return logits if rule.mask is expr.TRUE else logits.where(values(rule.mask), -math.inf)
+    logits = values(variant.score).to(scores.dtype).expand_as(scores)
+    return logits if variant.mask is expr.TRUE else logits.where(values(variant.mask), -math.inf)
 
 
-def _weights(rule: Rule, values: Values) -> Tensor:
+def _weights(variant: Variant, values: Values) -> Tensor:
     """``exp(logits - shift)``, by way of exp2, which is a quarter faster on the CPU."""
-    return (_logits(rule, values) - values.variables["shift"]).mul_(math.log2(math.e)).exp2_()
+    return (_logits(variant, values) - values.variables["shift"]).mul_(math.log2(math.e)).exp2_()
 
 
 def _gains(tensors: Mapping[str, Tensor]) -> Tensor:

@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cp_compile.transfer import upload
+from cp_compile.comm.transfer import upload
 
 #: Each tensor's part of a record is padded to a multiple of this many bytes, the widest load of a GPU.
 ALIGNMENT = 16
@@ -122,7 +122,7 @@ class Packing:
         return upload(torch.from_numpy(np.concatenate([places.ravel(), runs.ravel()])), self.device)
 
 
-class Parcel(NamedTuple):
+class Payload(NamedTuple):
     """The part of a message that belongs to one set of tensors."""
 
     message: Tensor

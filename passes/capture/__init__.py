@@ -5,29 +5,35 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 import torch
-from torch.fx import GraphModule
+from torch.fx import Graph, GraphModule
 
 from cp_compile import ops
 from cp_compile.attention.ops import attention
+from cp_compile.compat.dynamo import ENTERS_FORWARD_AD, INLINED_BODIES, without_saved_tensor_hooks
+from cp_compile.passes.builder import Builder
 from cp_compile.passes.capture import dtensor, flex, handwritten, modules, sdpa
-from cp_compile.passes.capture.scores import name_of
-from cp_compile.passes.capture.site import Preferences, Site
-from cp_compile.passes.nodes import Builder, is_tensor
+from cp_compile.passes.capture.site import Site
+from cp_compile.passes.job import Job
+from cp_compile.passes.nodes import is_tensor, name_of
 
-#: Higher-order ops whose bodies AOTAutograd traces into the one joint graph.
-_INLINED = ("tag_activation_checkpoint", "autograd_function_apply", "wrap", "dynamo_bypassing_wrapper")
 #: Functions that the matchers read, and whose first argument can be given by name.
 _INPUT_FIRST = ("matmul", "bmm", "mm", "baddbmm", "softmax", "dropout", "transpose", "permute", "masked_scatter", "sub")
 
 
-def capture(module: GraphModule, preferences: Preferences) -> bool:
+def capture(_: Graph, job: Job) -> None:
+    with without_saved_tensor_hooks():  # an enclosing checkpoint must not count the fake ops that this runs
+        found = _capture(job)
+    job.is_parallel = found and job.group.size > 1
+
+
+def _capture(job: Job) -> bool:
     """Returns whether the graph has attention."""
     found = False
-    for body in _bodies(module):
+    for body in _bodies(job.module):
         graph = body.graph
         if not any(map(is_tensor, graph.nodes)):
             continue
-        if any(name_of(node) == "_enter_dual_level" for node in graph.nodes):
+        if any(name_of(node) == ENTERS_FORWARD_AD for node in graph.nodes):
             continue  # our op has no forward-mode derivative
         for node in graph.nodes:
             if (
@@ -44,20 +50,20 @@ def capture(module: GraphModule, preferences: Preferences) -> bool:
             build = Builder(graph)
             for node in list(graph.nodes):
                 with build.before(node):
-                    any(rewrite(Site(node, build, preferences)) for rewrite in rewrites)
+                    any(rewrite(Site(node, build, job)) for rewrite in rewrites)
         found |= any(node.target in (attention, ops.sequence_axis) for node in graph.nodes)
         body.recompile()
     return found
 
 
 def _bodies(module: GraphModule) -> Iterator[GraphModule]:
-    """The module and the subgraphs that end up inside it. Those of loops and conditions run whole."""
+    """The module and the subgraphs that end up inside it. Those of loops and conditions run replicated."""
     names: dict[str, None] = {}
     for node in module.graph.nodes:
         if node.target is torch.ops.higher_order.invoke_subgraph:
             node.target, node.args = torch.ops.higher_order.wrap, (node.args[0], *node.args[2:])
         if node.op == "call_function" and node.target.__module__.startswith("torch.ops.higher_order"):
-            inlined = node.target.name().startswith(_INLINED)
+            inlined = node.target.name().startswith(INLINED_BODIES)
             names |= {x.target: None for x in node.all_input_nodes if inlined and x.op == "get_attr"}
     for name in names:
         if isinstance(body := getattr(module, name), GraphModule):

@@ -9,23 +9,24 @@ import torch.nn.functional as F
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 from torch.fx import Node
 
-from cp_compile import torch_internals as internals
+from cp_compile.compat.distributed import mesh_of
+from cp_compile.compat.tensors import is_torch_function
+from cp_compile.ir.sizes import same
 from cp_compile.passes.capture import sdpa
-from cp_compile.passes.capture.scores import name_of
 from cp_compile.passes.capture.site import Site
-from cp_compile.passes.nodes import arguments, aten, same, value
+from cp_compile.passes.nodes import arguments, aten, name_of, value
 
 
 def capture(site: Site) -> bool:
     node, build = site.node, site.build
     result = value(node)
-    is_sdpa = name_of(node) == "scaled_dot_product_attention" and internals.is_torch_function(node.target)
+    is_sdpa = name_of(node) == "scaled_dot_product_attention" and is_torch_function(node.target)
     if not (is_sdpa and isinstance(result, DTensor)):
         return False
-    named, mesh = arguments(node, aten.scaled_dot_product_attention.default), internals.mesh_of(result)
+    named, mesh = arguments(node, aten.scaled_dot_product_attention.default), mesh_of(result)
     names = [name for name in ("query", "key", "value", "attn_mask") if named[name] is not None]
     fakes = [value(named[name]) for name in names]
-    if not all(isinstance(x, DTensor) and internals.mesh_of(x) == mesh for x in fakes):
+    if not all(isinstance(x, DTensor) and mesh_of(x) == mesh for x in fakes):
         return False
 
     # Keep the query's division of the leading dimensions where it is even. Gather anything else.
@@ -41,7 +42,7 @@ def capture(site: Site) -> bool:
             parts[dim], part = parts[dim] * ranks, part * ranks + me
 
     def local(x: Node) -> Node:
-        """A mask that broadcasts over a divided dimension stays whole, and gets a part of its gradient."""
+        """A mask that broadcasts over a divided dimension stays replicated, and gets a part of its gradient."""
         shift, wanted, gradient = result.ndim - value(x).ndim, [], []
         for placement in placements:
             is_shard = isinstance(placement, Shard)

@@ -11,14 +11,15 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from cp_compile import expr
-from cp_compile.expr import KV, B, Expr, H, Q, apply
+from cp_compile.compat.dynamo import LEAVES_VMAP
+from cp_compile.compat.sizes import hint
+from cp_compile.ir import expr
+from cp_compile.ir.expr import KV, B, Expr, H, Q, apply
 from cp_compile.passes.capture.scores import ScoreLifter
 from cp_compile.passes.capture.sdpa import masked
 from cp_compile.passes.capture.site import Site, is_plain
-from cp_compile.passes.lifter import Opaque
+from cp_compile.passes.masks.lifter import Opaque
 from cp_compile.passes.nodes import aten, is_tensor, value
-from cp_compile.torch_internals import hint
 
 
 def capture(site: Site) -> bool:
@@ -91,7 +92,7 @@ def _comes_from_square(node: Node, area: int) -> bool:
     while pending:
         node = pending.pop()
         if is_tensor(node) and value(node).dtype == torch.bool and hint(value(node).numel()) >= area:
-            return any("vmap" in str(x.target) or "_remove_batch_dim" in str(x.target) for x in node.graph.nodes)
+            return any("vmap" in str(x.target) or LEAVES_VMAP in str(x.target) for x in node.graph.nodes)
         pending += [x for x in node.all_input_nodes if x not in seen]
         seen.update(node.all_input_nodes)
     return False

@@ -9,14 +9,18 @@ from typing import Any, NamedTuple
 import torch
 from torch.fx import Node
 
-from cp_compile import expr, ops
-from cp_compile import torch_internals as internals
-from cp_compile.expr import KV, Expr, Q, apply
-from cp_compile.layout import Size
-from cp_compile.passes.capture.scores import ScoreLifter, is_traceable, latest, name_of
+from cp_compile import ops
+from cp_compile.compat.sizes import hint
+from cp_compile.compat.tensors import real_tensors
+from cp_compile.ir import expr
+from cp_compile.ir.expr import KV, Expr, Q, apply
+from cp_compile.ir.sizes import Size, same, same_shape
+from cp_compile.passes.aliasing import is_pristine
+from cp_compile.passes.builder import Builder
+from cp_compile.passes.capture.scores import ScoreLifter, is_traceable, latest
 from cp_compile.passes.capture.site import Site, batch_and_head, is_plain
-from cp_compile.passes.lifter import Index, Opaque
-from cp_compile.passes.nodes import Builder, aten, is_pristine, is_tensor, same, same_shape, value
+from cp_compile.passes.masks.lifter import Index, Opaque
+from cp_compile.passes.nodes import aten, is_tensor, name_of, value
 
 _CONVERSIONS = ("to", "type", "type_as", "float", "half", "bfloat16", "double", "contiguous", "clone")
 _RESHAPES = ("view", "reshape", "flatten", "unflatten", "expand", "_unsafe_view")
@@ -219,7 +223,7 @@ def _capture(site: Site, second: Product, side: int, weights: Weights) -> bool:
 
 def _name_axes(site: Site, sides: list[tuple[Product, int, str]]) -> bool:
     """Leave the program as it is, to be sharded by rows like any other ops."""
-    for product, side, label in sides if site.preferences.ranks > 1 else ():
+    for product, side, label in sides if site.job.group.size > 1 else ():
         operand = product.operands[side]
         with site.build.before(product.node):
             named = site.build(ops.sequence_axis, operand, product.labels[side].index(label))
@@ -274,10 +278,10 @@ def _raw_score(lifter: ScoreLifter, product: Product, index: Index, lead: list[S
     flat, tensors, sizes = lifter.collect(flat)
     if tensors or index[-2:] != lifter.within(product.node, (*index[:-2], Q, KV))[-2:] or flat.variables - {"b", "h"}:
         raise Opaque
-    with internals.real_tensors():
-        batch, heads = (math.prod(map(internals.hint, part)) for part in (lead[:1], lead[1:]))
+    with real_tensors():
+        batch, heads = (math.prod(map(hint, part)) for part in (lead[:1], lead[1:]))
         grid = {"b": torch.arange(batch)[:, None], "h": torch.arange(heads)}
-        found = expr.Values(grid, (), list(map(internals.hint, sizes)))(flat)
+        found = expr.Values(grid, (), list(map(hint, sizes)))(flat)
         if not bool((found == grid["b"] * heads + grid["h"]).all()):
             raise Opaque
     node, score = product.node, expr.cast(lifter.score, expr.widen(value(product.node).dtype))

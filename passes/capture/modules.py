@@ -14,9 +14,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from cp_compile.passes.capture.scores import name_of
+from cp_compile.ir.sizes import same, same_shape
 from cp_compile.passes.capture.site import Site, is_plain
-from cp_compile.passes.nodes import arguments, aten, is_tensor, same, same_shape, tensor_operands, value
+from cp_compile.passes.nodes import arguments, aten, is_tensor, name_of, tensor_operands, value
 
 
 def _multi_head_attention(

@@ -13,25 +13,17 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from cp_compile import expr
-from cp_compile import torch_internals as internals
-from cp_compile.expr import Expr
-from cp_compile.kernels.total import statistics_dtype
-from cp_compile.passes.lifter import Index, Lifter, Opaque
-from cp_compile.passes.nodes import Builder, aten, has_hidden_writes, is_pristine, is_tensor, packet, trace, value
+from cp_compile.compat.inductor import select_decomp_table
+from cp_compile.compat.tensors import fake_mode_of, is_foreign_subclass, write_count
+from cp_compile.ir import expr
+from cp_compile.ir.expr import Expr
+from cp_compile.kernels.accumulator import statistics_dtype
+from cp_compile.passes.aliasing import has_hidden_writes, is_pristine
+from cp_compile.passes.builder import Builder, trace
+from cp_compile.passes.masks.lifter import Index, Lifter, Opaque
+from cp_compile.passes.nodes import aten, is_tensor, name_of, value
 
 _AUGMENTED = {"iadd": "add", "isub": "sub", "imul": "mul", "itruediv": "truediv"}
-
-
-def name_of(node: Node) -> str:
-    """The op's name, whether it was called as a function, as a method or through ATen."""
-    if node.target is getattr:
-        return str(node.args[1])
-    if node.op == "call_method":
-        return str(node.target)
-    name = getattr(packet(node), "__name__", "") if node.op == "call_function" else ""
-    library = internals.library_of(node.target)  # another library's "softmax" may be anything
-    return name if library in (None, "aten", "prims", "torch_attn") else f"{library}::{name}"
 
 
 def _is_in_place(node: Node) -> bool:
@@ -54,7 +46,7 @@ def is_traceable(node: Node) -> bool:
     root = node
     while _is_in_place(root):
         root = root.args[0]
-    return internals.version(value(node)) == updates(root) and not has_hidden_writes(node)
+    return write_count(value(node)) == updates(root) and not has_hidden_writes(node)
 
 
 class ScoreLifter(Lifter):
@@ -108,7 +100,7 @@ class ScoreLifter(Lifter):
             if not name_of(node) or not is_traceable(node) or not all(isinstance(value(x), kinds) for x in inputs):
                 raise Opaque
             tensors = [x for x in inputs if is_tensor(x)]
-            if any(internals.is_foreign_subclass(value(x)) for x in tensors):
+            if any(is_foreign_subclass(value(x)) for x in tensors):
                 raise Opaque
 
             def run(*fakes: Any) -> Any:
@@ -117,10 +109,8 @@ class ScoreLifter(Lifter):
                 return _out_of_place(node)(*args, **kwargs)
 
             traced = [x for x in inputs if isinstance(value(x), torch.Tensor | torch.SymInt)]
-            table = internals.select_decomp_table()
-            graph = trace(
-                run, [value(x) for x in traced], internals.fake_mode_of(value(node)), decomposition_table=table
-            ).graph
+            table = select_decomp_table()
+            graph = trace(run, [value(x) for x in traced], fake_mode_of(value(node)), decomposition_table=table).graph
             self._stand_ins |= {new: (old, node) for new, old in zip(graph.find_nodes(op="placeholder"), traced)}
             self._expansions[node] = graph.output_node().args[0]
         return self._expansions[node]

@@ -6,12 +6,13 @@ import math
 
 import torch
 
-from cp_compile import expr
-from cp_compile import torch_internals as internals
-from cp_compile.expr import KV, Expr, Q, apply
-from cp_compile.passes.capture.scores import ScoreLifter, name_of
+from cp_compile.compat.tensors import is_foreign_subclass, is_torch_function
+from cp_compile.ir import expr
+from cp_compile.ir.expr import KV, Expr, Q, apply
+from cp_compile.ir.sizes import same
+from cp_compile.passes.capture.scores import ScoreLifter
 from cp_compile.passes.capture.site import Site, batch_and_head, is_plain
-from cp_compile.passes.nodes import arguments, aten, same, value, values
+from cp_compile.passes.nodes import arguments, aten, name_of, value, values
 
 
 def masked(score: Expr, visible: Expr) -> Expr:
@@ -25,11 +26,11 @@ def capture(site: Site) -> bool:
 
 def _sdpa(site: Site) -> bool:
     node = site.node
-    if not internals.is_torch_function(node.target):
+    if not is_torch_function(node.target):
         return False
     named = arguments(node, aten.scaled_dot_product_attention.default)
     tensors, mask = [named[name] for name in ("query", "key", "value")], named["attn_mask"]
-    if not is_plain(node, *tensors) or (mask is not None and internals.is_foreign_subclass(value(mask))):
+    if not is_plain(node, *tensors) or (mask is not None and is_foreign_subclass(value(mask))):
         return False
     # The result's type is that of the operands after autocast.
     lifter, lead = ScoreLifter(site.build, value(node).dtype), value(node).shape[:-2]

@@ -3,32 +3,28 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch.fx import Node
 
-from cp_compile import expr
-from cp_compile import torch_internals as internals
-from cp_compile.attention import ops
-from cp_compile.attention.spec import Machine, Spec
-from cp_compile.expr import Expr, apply
-from cp_compile.layout import Size
+from cp_compile.attention import ops as attention_ops
+from cp_compile.compat.sizes import hint
+from cp_compile.compat.tensors import is_foreign_subclass, is_transformed, real_tensors
+from cp_compile.ir import expr
+from cp_compile.ir.expr import Expr, apply
+from cp_compile.ir.sizes import Size, same, same_shape
+from cp_compile.ir.spec import Spec
+from cp_compile.passes.aliasing import is_pristine
+from cp_compile.passes.builder import Builder
 from cp_compile.passes.capture.backends import sdpa_backends_at
-from cp_compile.passes.capture.scores import ScoreLifter, name_of
-from cp_compile.passes.lifter import ZERO, Index
-from cp_compile.passes.nodes import Builder, aten, is_pristine, is_tensor, same, same_shape, value
-from cp_compile.passes.randomness import draw_seed
-
-
-class Preferences(NamedTuple):
-    """The user's settings, as far as capture needs them."""
-
-    ranks: int
-    #: The strategy, the kernel and the machine for an attention node.
-    of: Callable[[Node], tuple[str, str, Machine]]
+from cp_compile.passes.capture.scores import ScoreLifter
+from cp_compile.passes.job import Job
+from cp_compile.passes.masks.lifter import ZERO, Index
+from cp_compile.passes.nodes import aten, is_tensor, name_of, value
+from cp_compile.passes.sharding.randomness import draw_seed
 
 
 def is_plain(*nodes: Any) -> bool:
@@ -37,8 +33,8 @@ def is_plain(*nodes: Any) -> bool:
     return all(map(is_tensor, nodes)) and all(
         x.is_floating_point()
         and x.element_size() > 1
-        and not (x.is_nested or internals.is_transformed(x) or internals.is_foreign_subclass(x))
-        and all(map(internals.hint, x.shape))
+        and not (x.is_nested or is_transformed(x) or is_foreign_subclass(x))
+        and all(map(hint, x.shape))
         for x in fakes
     )
 
@@ -58,7 +54,7 @@ class Site:
 
     node: Node
     build: Builder
-    preferences: Preferences
+    job: Job
     #: Tells apart the ranks of tensor parallelism that hold different heads, so that their dropout differs.
     part: int = 0
 
@@ -76,10 +72,14 @@ class Site:
         k, v = groups if same(*(value(x).shape[1] for x in groups)) else (self._repeated(x, q) for x in (k, v))
         q, k, v = (build.cast(x, lifter.dtype) for x in (q, k, v))
         scale = 1 / math.sqrt(int(value(q).shape[-1])) if scale is None else float(value(scale))
-        spec = Spec(score, scale, float(value(dropout)), *self.preferences.of(self.node), sdpa_backends_at(self.node))
+        settings = self.job.settings_at(self.node)
+        how = settings.strategy, settings.kernel, settings.machine(self.job.device, self.job.ranks_per_node)
+        spec = Spec(score, scale, float(value(dropout)), *how, sdpa_backends_at(self.node))
         seed = draw_seed(build, value(q).device) if spec.dropout else None
         seed = build(aten.add.Tensor, seed, self.part) if seed and self.part else seed
-        results = build(ops.attention, q, k, v, operands, scalars, seed, spec.to_text(), *ops.WHOLE)
+        results = build(
+            attention_ops.attention, q, k, v, operands, scalars, seed, spec.to_text(), *attention_ops.UNSHARDED
+        )
         out, lse, level = (build.item(results, i) for i in range(3))
         lse = build(aten.add.Tensor, lse, level)
         return build.reshape(out, [*lead, *value(out).shape[2:]]), build.reshape(lse, [*lead, value(lse).shape[2]])
@@ -151,7 +151,7 @@ _RESHAPES = ("reshape", "view", "flatten")
 
 def _permutation(node: Node) -> list[int]:
     """Which dimension of its operand each dimension of a transposition is."""
-    with internals.real_tensors():
+    with real_tensors():
         probe = torch.empty(1, 2, 3, 4, device="meta")
         method = getattr(probe, name_of(node))
         return [size - 1 for size in (method(*node.args[1:], **node.kwargs) if callable(method) else method).shape]

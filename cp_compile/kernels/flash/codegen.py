@@ -21,8 +21,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from cp_compile import expr
-from cp_compile.expr import Expr
+from cp_compile.ir import expr
+from cp_compile.ir.expr import Expr
 from cp_compile.kernels.flash import arithmetic
 from cp_compile.kernels.interface import Scoring
 

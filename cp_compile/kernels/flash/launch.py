@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from cp_compile.kernels.accumulator import Accumulator
 from cp_compile.kernels.flash import shapes, template, tuning
 from cp_compile.kernels.flash.arithmetic import INTERPRETED
 from cp_compile.kernels.flash.codegen import inline
@@ -16,7 +17,6 @@ from cp_compile.kernels.flash.shapes import Shape
 from cp_compile.kernels.flash.template import Call
 from cp_compile.kernels.flash.tensors import can_describe, constant, describe, strided
 from cp_compile.kernels.interface import TILE, Scoring, Sums, Tiles, Upstream
-from cp_compile.kernels.total import Total
 
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 _WIDEST = 256
@@ -29,7 +29,7 @@ def supports(q: Tensor, v: Tensor) -> bool:
     return q.dtype in _DTYPES and all(1 <= x.shape[-1] <= _WIDEST for x in (q, v))
 
 
-def forward(q: Tensor, k: Tensor, v: Tensor, tiles: Tiles, scoring: Scoring, result: Total) -> None:
+def forward(q: Tensor, k: Tensor, v: Tensor, tiles: Tiles, scoring: Scoring, result: Accumulator) -> None:
     call = _call(q, k, v, tiles, scoring, {})
     if tiles.work(q):
         (out, lse), resumes = result.in_place()

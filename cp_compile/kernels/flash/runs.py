@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from cp_compile.comm.transfer import upload
 from cp_compile.kernels.flash.template import Runs
 from cp_compile.kernels.flash.tensors import constant
 from cp_compile.kernels.interface import TILE, Kind, Tiles
-from cp_compile.transfer import upload
 
 
 def runs_of(tiles: Tiles, by_keys: bool) -> Runs:

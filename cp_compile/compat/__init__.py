@@ -1,0 +1,1 @@
+"""Every private name of torch that we use, and every difference between its versions."""

@@ -1,0 +1,59 @@
+"""AOTAutograd: the joint graph of forward and backward, and its min-cut partitioner."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch._dynamo.backends.common import aot_autograd
+from torch._functorch.aot_autograd import make_boxed_func
+from torch._functorch.partitioners import min_cut_rematerialization_partition
+from torch.fx import Graph, Node
+
+__all__ = ["aot_autograd", "make_boxed_func", "min_cut_rematerialization_partition"]
+
+
+def tangents(graph: Graph) -> list[Node]:
+    """The upstream gradients."""
+    return [node for node in graph.find_nodes(op="placeholder") if "tangents" in str(node.target)]
+
+
+def gradient_owners(joint: torch.fx.Graph) -> list[int | None]:
+    """For each output of a joint graph, the number of the Dynamo input whose gradient it is."""
+
+    def owner(description: Any) -> int | None:
+        while hasattr(description, "base"):
+            description = description.base
+        return getattr(getattr(description, "grad_of", None), "idx", None)
+
+    return list(map(owner, joint.output_node().meta["desc"]))
+
+
+def partitioner_settings() -> dict[str, Any]:
+    """Those that decide what the backward pass computes again."""
+    settings = torch._functorch.config.get_config_copy()
+    return {name: x for name, x in settings.items() if "recomput" in name or name == "activation_memory_budget"}
+
+
+def ignoring_checkpoints_without_backward() -> Any:
+    """On a graph with no backward pass, torch's pass for checkpoints refuses one that holds dropout."""
+    return torch._functorch.config.patch(remat_using_tags_for_fwd_loss_bwd_graph=False)
+
+
+def recomputing_cheap_values() -> Any:
+    """Have the partitioner redo pointwise work for the backward pass even where a product reads the result."""
+    return torch._functorch.config.patch(ban_recompute_materialized_backward=False)
+
+
+def saved_for_backward(joint: torch.fx.Graph) -> list[torch.fx.Node]:
+    """The values that AOTAutograd's partitioner keeps from the forward pass. Inputs do not count."""
+    descriptions = joint.output_node().meta["desc"]
+    count = sum(x is not None and not x.is_grad() for x in descriptions)
+    if count == len(descriptions):
+        return []
+    forward, _ = min_cut_rematerialization_partition(joint.owning_module, (), num_fwd_outputs=count)
+    return [node for node in forward.graph.output_node().args[0][count:] if not is_input_view(node)]
+
+
+def is_input_view(node: Any) -> bool:
+    return node.op == "placeholder" or (getattr(node.target, "is_view", False) and is_input_view(node.args[0]))

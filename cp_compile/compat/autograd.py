@@ -1,0 +1,63 @@
+"""The autograd engine: which pass is running, and how."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.checkpoint import _StopRecomputationError
+
+from cp_compile.compat.tensors import real_tensors
+
+StopRecomputation = _StopRecomputationError
+
+is_batched = torch._C._functorch.is_legacy_batchedtensor
+next_node = torch._C._autograd._get_sequence_nr
+backward_task = torch._C._current_graph_task_id
+#: False under ``autograd.grad`` and ``backward(inputs=...)``.
+accumulates_all_gradients = torch.autograd._is_checkpoint_valid
+
+
+def in_backward() -> bool:
+    return backward_task() != -1
+
+
+def compiled_backward(outputs: Sequence[Any], since: int) -> Any:
+    """The autograd node of the graph that made `outputs`, behind any views. `since` is `next_node` before the call."""
+    pending = [x.grad_fn for x in outputs if isinstance(x, Tensor)]
+    while pending:
+        node = pending.pop()
+        if node is not None and since <= node._sequence_nr() < next_node():
+            if isinstance(node, torch.autograd.function.BackwardCFunction):
+                return node
+            pending += [following for following, _ in node.next_functions]
+    return None
+
+
+def has_hooks(x: Tensor) -> bool:
+    return bool(x._backward_hooks or x._post_accumulate_grad_hooks)
+
+
+def unbatched(x: Any) -> Any:
+    """Under ``is_grads_batched``, the plain tensor that has the batch as its first dimension."""
+    return torch._remove_batch_dim(x, _batch_level(), 0, 0) if isinstance(x, Tensor) and is_batched(x) else x
+
+
+def batched(x: Tensor) -> Tensor:
+    return torch._add_batch_dim(x, 0, _batch_level())
+
+
+def _batch_level() -> int:
+    torch._C._vmapmode_increment_nesting()
+    return torch._C._vmapmode_decrement_nesting()
+
+
+@functools.cache
+def clamp_passes_ties() -> bool:
+    """Whether a value exactly at a clamp's bound gets a gradient."""
+    with real_tensors(), torch.inference_mode(False):
+        x = torch.zeros((), device="cpu", requires_grad=True)
+        return bool(torch.autograd.grad(x.clamp(min=0), x)[0])

@@ -1,0 +1,30 @@
+"""Symbolic sizes."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import sympy
+import torch
+from torch.utils._sympy.interp import _run_sympy_handler
+from torch.utils._sympy.reference import PythonReferenceAnalysis
+
+assume = torch._check
+
+
+def hint(size: Any) -> int:
+    """The value of a size in the call being compiled, with no guard. A data-dependent one counts as 2."""
+    value = size.node.hint if isinstance(size, torch.SymInt) else size
+    return 2 if value is None else value
+
+
+def under_its_final_name(x: Any) -> Any:
+    """A size whose symbol has been found equal to another. Inductor 2.11 would bind only the old one."""
+    if isinstance(x, torch.SymInt) and x.node.expr.is_Symbol and x.node.expr != x.node._expr:
+        return x.node.shape_env.create_symintnode(x.node.expr, hint=x.node.hint)
+    return x
+
+
+def apply_sympy(expression: sympy.Expr, operands: list[Any]) -> Any:
+    """The outermost op of a size's expression, on numbers or FX proxies."""
+    return _run_sympy_handler(PythonReferenceAnalysis, operands, expression)

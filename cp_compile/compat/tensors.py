@@ -1,0 +1,82 @@
+"""Tensors and ops: subclasses, fake tensors, storages and dispatch modes."""
+
+import contextlib
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._dispatch.python import enable_python_dispatcher
+from torch._guards import detect_fake_mode as _detect_fake_mode
+from torch._ops import OpOverload
+from torch._subclasses.fake_tensor import is_fake, maybe_get_fake_mode
+from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import _disable_current_modes as real_tensors
+from torch.utils._python_dispatch import return_and_correct_aliasing
+
+__all__ = ["OpOverload", "enable_python_dispatcher", "is_fake", "pytree", "real_tensors", "return_and_correct_aliasing"]
+
+make_wrapper_subclass = Tensor._make_wrapper_subclass
+no_torch_function: Any = torch._C._disabled_torch_function_impl
+is_transformed = torch._C._functorch.is_functorch_wrapped_tensor
+detect_fake_mode: Callable[..., Any] = _detect_fake_mode
+fake_mode_of: Callable[[Tensor], Any] = maybe_get_fake_mode
+
+
+def schema_of(op: OpOverload) -> torch.FunctionSchema:
+    return op._schema
+
+
+def library_of(target: Any) -> str | None:
+    """The namespace of an operator. None for any other callable."""
+    name = getattr(getattr(target, "overloadpacket", target), "_qualified_op_name", None)
+    return name and name.split("::")[0]
+
+
+def write_count(x: Tensor) -> int:
+    """How often `x`'s storage has been written in place."""
+    return 0 if x.is_inference() else x._version
+
+
+def view_base(x: Tensor) -> Tensor:
+    return x if x._base is None else x._base
+
+
+def forbid_raw_access(wrapper: Tensor, message: str) -> None:
+    """Have code that reads a wrapper's storage raise, where it would follow a null pointer."""
+    torch._C._set_storage_data_ptr_access_error_msg(storage_id(wrapper), message)
+
+
+def storage_id(x: Tensor) -> int:
+    return x.untyped_storage()._cdata
+
+
+def is_wrapper(x: Tensor) -> bool:
+    return hasattr(x, "__tensor_flatten__")
+
+
+def is_foreign_subclass(x: Tensor) -> bool:
+    """Whether `x` is a wrapper such as DTensor, whose ops mean something else once unwrapped."""
+    return is_wrapper(x) and not type(x).__module__.startswith("cp_compile")
+
+
+def is_torch_function(target: Any) -> bool:
+    return str(getattr(target, "__module__", "")).startswith("torch")
+
+
+def local_part(x: Any) -> Tensor:
+    """What this rank stores of a wrapper such as DTensor."""
+    return getattr(x, x.__tensor_flatten__()[0][0]) if is_wrapper(x) else x
+
+
+def uncounted() -> Any:
+    """For ops that differ from call to call, which a selective checkpoint around the call must not see."""
+    return real_tensors() if torch._C._len_torch_dispatch_stack() else contextlib.nullcontext()
+
+
+def is_tracing() -> bool:
+    return torch.fx.experimental.proxy_tensor.get_proxy_mode() is not None
+
+
+def is_faking() -> bool:
+    return torch._guards.active_fake_mode() is not None

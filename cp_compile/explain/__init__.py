@@ -1,0 +1,1 @@
+"""A dry run of the compiler, and its report."""

@@ -1,0 +1,188 @@
+"""``explain``: the plan for any number of ranks, made in one process with no activations."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Graph, GraphModule, Node
+
+from cp_compile import ops
+from cp_compile.attention import digest
+from cp_compile.attention import ops as attention_ops
+from cp_compile.attention.plan import Plan
+from cp_compile.comm.group import Group
+from cp_compile.compat.aot import saved_for_backward
+from cp_compile.compat.dynamo import uncompiled, unlimited_recompiles
+from cp_compile.compat.sizes import hint
+from cp_compile.compat.tensors import detect_fake_mode, is_wrapper, pytree
+from cp_compile.explain.evaluator import Evaluator
+from cp_compile.explain.report import AttentionReport, Explanation
+from cp_compile.explain.traffic import backward_bytes, moved_bytes, reduced_bytes
+from cp_compile.ir.convention import BoundaryShard
+from cp_compile.ir.spec import Spec
+from cp_compile.options import parse
+from cp_compile.passes import aot, pipeline
+from cp_compile.passes.attention_calls import attention_calls
+from cp_compile.passes.job import Job, settings_for
+from cp_compile.passes.memory.heads import hoist_slices
+from cp_compile.passes.nodes import (
+    all_nodes,
+    arguments,
+    device_of,
+    is_tensor,
+    outputs_of,
+    size_in_bytes,
+    source_line,
+    value,
+    values,
+)
+from cp_compile.passes.sharding.boundaries import probed_outputs
+from cp_compile.runtime.sharded import Contents, ShardedTensor
+
+_ACCELERATORS_PER_NODE = 8
+
+
+def explain(
+    model: Callable[..., Any], *args: Any, world_size: int, options: Mapping[str, Any] | None = None, **kwargs: Any
+) -> Explanation:
+    """What ``torch.compile(model, backend="cp", options=options)(*args, **kwargs)`` would do on `world_size` ranks.
+
+    The model may be on the meta device. Give it real token ids, positions and padding masks even then:
+    their values decide which tiles are skipped.
+    """
+    if isinstance(world_size, bool) or not isinstance(world_size, int) or world_size < 1:
+        raise ValueError(f"cp_compile.explain: world_size is {world_size!r}, but must be a positive whole number.")
+    dry_run = _DryRun(world_size, parse(options or {}))
+    model = uncompiled(model)
+    if isinstance(model, torch.nn.Module) and any(x.is_meta for x in model.parameters()):
+        args, kwargs = pytree.tree_map_only(Tensor, dry_run.to_meta, (args, kwargs))
+
+    def call() -> Any:
+        return model(*args, **kwargs)
+
+    call.__code__ = call.__code__.replace()  # its own cache, which goes with it
+    with unlimited_recompiles():
+        torch.compile(call, backend=dry_run.backend, dynamic=False)()
+    return dry_run.explanation
+
+
+class _DryRun:
+    """A backend that plans each graph, and returns stand-ins for its outputs."""
+
+    def __init__(self, world_size: int, options: dict[str, Any]) -> None:
+        self.group, self.options = Group("explain", 0, world_size) if world_size > 1 else Group(), options
+        self.explanation = Explanation(world_size)
+        #: The values behind stand-ins, or None if they are unknown, each with the stand-in to keep its id.
+        self._values: dict[int, tuple[Tensor, Tensor | None]] = {}
+        self._plans: dict[Any, Plan] = {}
+
+    def to_meta(self, x: Tensor) -> Tensor:
+        return self._stand_in(torch.empty_like(x, device="meta").requires_grad_(x.requires_grad), self._known(x))
+
+    def _stand_in(self, x: Tensor, known: Tensor | None) -> Tensor:
+        self._values[id(x)] = x, known
+        return x
+
+    def _known(self, x: Any) -> Any:
+        if id(x) in self._values:
+            return self._values[id(x)][1]
+        if isinstance(x, Tensor):
+            return None if x.is_meta or is_wrapper(x) else x.detach()
+        return x
+
+    def backend(self, module: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+        settings = settings_for(module, self.options)
+        on_cpu = device_of(module.graph).type == "cpu"
+        ranks_per_node = self.group.size if on_cpu else _ACCELERATORS_PER_NODE
+        job = Job(module, list(inputs), settings, self.group, ranks_per_node, is_dry_run=True)
+        pipeline.run_before_autograd(job, until=hoist_slices)
+        outputs, logits = outputs_of(module.graph), job.convention.logits
+        examples = [logits[i].example if i in logits else value(x) for i, x in enumerate(outputs)]
+        found: dict[str, Any] = {}
+
+        def look(joint: Graph) -> None:
+            pipeline.run_after_autograd(joint, job)
+            found.update(graph=joint, saved=_saved_bytes(joint))
+
+        with probed_outputs(module):
+            aot.inspect(module, _off_meta(module, job.inputs), look)
+
+        @torch.compiler.disable
+        def run(*args: Any) -> list[Any]:
+            known = list(map(self._known, args))
+            self._account(found["graph"], Evaluator(found["graph"], known))
+            self.explanation.fallbacks += job.fallbacks
+            self.explanation.activation_bytes += found["saved"]
+            evaluate = Evaluator(module.graph, known)
+            boundaries = map(job.sharded_outputs.get, itertools.count())
+            return [self._output(*each, evaluate) for each in zip(outputs, examples, boundaries)]
+
+        return run
+
+    def _output(self, node: Node, fake: Any, boundary: BoundaryShard | None, evaluate: Evaluator) -> Any:
+        if not isinstance(fake, Tensor):
+            return hint(fake)
+        known = None if fake.is_floating_point() else evaluate(node)
+
+        def zeros(shape: Sequence[int]) -> Tensor:
+            return torch.zeros((), dtype=fake.dtype, device=fake.device).expand(list(map(hint, shape)))
+
+        tensor = zeros(fake.shape) if known is None else known.to(fake.device)
+        if boundary:
+            local = zeros(boundary.shard(boundary.length(tensor), self.group.size).shape(tensor.shape, 0))
+            tensor = ShardedTensor(Contents(local, boundary, self.group, "", None, gathered=tensor), tensor.shape)
+        return self._stand_in(tensor.requires_grad_(fake.requires_grad), known)
+
+    def _account(self, graph: Graph, evaluate: Evaluator) -> None:
+        explanation, ranks = self.explanation, self.group.size
+        for node, backwards in attention_calls(graph):
+            named = arguments(node)
+            spec, group = Spec.from_text(named["spec"]), self.group if named["group"] else Group()
+            given = values(
+                [named[name] for name in ("q", "k", "v", "operands", "scalars", "spec", "q_layout", "kv_layout")]
+            )
+            call = attention_ops.describe(*given, group=group)  # type: ignore[misc]
+            call = call._replace(device=torch.device("cpu"))
+            needed = attention_ops.mask_operands(spec)
+            operands = [evaluate(x) if i in needed else None for i, x in enumerate(named["operands"])]
+            operands = [x if x is None else x.cpu() for x in operands]
+            key = call, digest.names_of([x for x in operands if x is not None])
+            if key not in self._plans:
+                self._plans[key] = Plan(call, operands)
+            plan = self._plans[key]
+            sent = plan.cost.forward_bytes + sum(backward_bytes(x, plan) for x in backwards)
+            is_exact = all(operands[i] is not None for i in needed)
+            explanation.attention.append(AttentionReport.of(source_line(node), plan, sent, is_exact, ranks))
+        for node in graph.nodes:
+            if node.target is ops.start_sum or (node.target is ops.all_reduce and node.args[1] == "sum"):
+                explanation.reduced_bytes += reduced_bytes(node)
+            elif node.target in ops.COLLECTIVES and node.target is not ops.finish_sum:
+                explanation.other_bytes += moved_bytes(node, self.group, evaluate)
+
+
+def _off_meta(module: GraphModule, inputs: Sequence[Any]) -> list[Any]:
+    """Trace on fake CPU tensors. On the meta device, some ops lose their derivative."""
+    fake_mode, meta, cpu = detect_fake_mode(inputs), torch.device("meta"), torch.device("cpu")
+
+    def moved(x: Any) -> Any:
+        if isinstance(x, Tensor) and x.is_meta:
+            with fake_mode:
+                like = torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=cpu)
+                return like.requires_grad_(x.requires_grad).clone()
+        return cpu if isinstance(x, torch.device | str) and x in (meta, "meta") else x
+
+    for node in all_nodes(module):
+        node.args, node.kwargs = torch.fx.node.map_aggregate((node.args, node.kwargs), moved)
+    for each in module.modules():
+        each.recompile()
+    return list(map(moved, inputs))
+
+
+def _saved_bytes(joint: Graph) -> int:
+    """What AOTAutograd's partitioner would keep for the backward pass, apart from the graph's inputs."""
+    saved = saved_for_backward(joint)
+    return sum(size_in_bytes(node) for node in saved if is_tensor(node))

@@ -1,0 +1,152 @@
+"""What ``explain`` returns: data that prints as a table and draws a tile map."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from cp_compile.attention.cost import Cost
+from cp_compile.attention.plan import Plan
+from cp_compile.ir import expr
+from cp_compile.passes.sharding.fallbacks import Fallback
+
+
+@dataclass(frozen=True)
+class AttentionReport:
+    """One attention call. Tuples are by rank, and cover the backward pass too if there is one."""
+
+    source: str
+    mask: str
+    density: float  # the share of the square that lies in tiles with work
+    strategy: str
+    reason: str
+    bytes_sent: tuple[int, ...]
+    work: tuple[int, ...]  # query-key pairs, over all heads
+    visiting_bytes: int  # the most that any rank holds of other ranks' tensors
+    plan: Plan = field(repr=False, compare=False)
+
+    @staticmethod
+    def of(source: str, plan: Plan, sent: np.ndarray, is_exact: bool, ranks: int) -> AttentionReport:
+        cost, call = plan.cost, plan.call
+        mask = "none" if plan.masking.visible is expr.TRUE else repr(plan.masking.visible)
+        return AttentionReport(
+            source,
+            mask if is_exact else f"{mask}, with some values unknown",
+            float(plan.problem.work.sum() / (call.widths.batch * call.q_length * call.kv_length)),
+            _name(cost) if call.group.size > 1 else "replicated",
+            _reason(plan),
+            tuple(np.broadcast_to(sent, ranks).tolist()),
+            tuple(np.broadcast_to(cost.pairs, ranks).astype(int).tolist()),
+            cost.visiting_bytes,
+            plan,
+        )
+
+    @property
+    def imbalance(self) -> float:
+        """The busiest rank's work over the mean."""
+        return max(self.work) * len(self.work) / sum(self.work) if any(self.work) else 1.0
+
+    def tile_map(self, head: int = 0) -> np.ndarray:
+        """The rank that computes each ``(query cell, key cell)`` for `head`, or -1 where there is no work."""
+        schedule, work = self.plan.cost.schedule, self.plan.problem.work
+        ranks = np.full(work.shape, -1)
+        for rank, (queries, keys) in enumerate(zip(schedule.queries, schedule.keys)):
+            if head in schedule.heads[rank]:
+                ranks[np.ix_(queries, keys)] = rank
+        return np.where(work > 0, ranks, -1)
+
+
+def _name(cost: Cost) -> str:
+    return cost.schedule.strategy + ", balanced" * cost.schedule.balanced
+
+
+def _reason(plan: Plan) -> str:
+    call = plan.call
+    if call.group.size == 1:
+        return "the sequence is short, or there is one rank"
+    if call.q_layout is None:
+        return "every rank has the few queries, so the keys stay"
+    if call.kv_layout is None:
+        return "every rank has the few keys"
+    times = (f"{_name(x)} {1e3 * x.seconds:.3g} ms{'' if x.fits else ' (too much memory)'}" for x in plan.candidates)
+    return f"{'fastest that fits' if call.spec.strategy == 'auto' else 'set by the user'}; modelled: {'; '.join(times)}"
+
+
+def _size(count: float) -> str:
+    power = min(4, max(0, int(count).bit_length() - 1) // 10)
+    return f"{count / 1024**power:.{min(power, 1)}f} {('B', 'KiB', 'MiB', 'GiB', 'TiB')[power]}"
+
+
+def _table(rows: Sequence[Sequence[str]]) -> list[str]:
+    widths = [max(map(len, column)) for column in zip(*rows)]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+
+
+@dataclass
+class Explanation:
+    """One call of the model, with its backward pass if it records gradients."""
+
+    world_size: int
+    attention: list[AttentionReport] = field(default_factory=list)
+    fallbacks: list[Fallback] = field(default_factory=list)
+    activation_bytes: int = 0  # saved for the backward pass, per rank
+    reduced_bytes: int = 0  # all-reduced: parameter gradients, and sums over the sequence
+    other_bytes: Any = 0  # by rank: gathers and changes of layout
+
+    @property
+    def bytes_sent(self) -> tuple[int, ...]:
+        """By rank, for all but the all-reduces, whose traffic depends on the backend's algorithm."""
+        total = sum((np.array(call.bytes_sent) for call in self.attention), np.zeros(self.world_size, np.int64))
+        return tuple((total + self.other_bytes).tolist())
+
+    def __str__(self) -> str:
+        lines = [f"cp_compile on {self.world_size} ranks. Bytes are for one rank, the one with the most.", ""]
+        calls = collections.Counter(self.attention)
+        rows = [("#", "calls", "strategy", "density", "sent per call", "held", "busiest / mean")]
+        notes = []
+        for number, (call, count) in enumerate(calls.items(), 1):
+            sizes = _size(max(call.bytes_sent)), _size(call.visiting_bytes)
+            rows.append(
+                (str(number), str(count), call.strategy, f"{call.density:.1%}", *sizes, f"{call.imbalance:.2f}")
+            )
+            notes += ["", f"{number}  at    {call.source}", f"   mask  {call.mask}", f"   why   {call.reason}"]
+        lines += [*_table(rows), *notes, ""] if calls else ["No attention was found.", ""]
+        totals = [
+            ("sent in all", _size(max(self.bytes_sent))),
+            ("all-reduced", _size(self.reduced_bytes)),
+            ("saved activations", _size(self.activation_bytes)),
+            ("fallback gathers", str(len(self.fallbacks) or "none")),
+        ]
+        gathers = collections.Counter(self.fallbacks)
+        lines += _table(totals)
+        lines += [f"  {n} x {x.op} gathers {x.shape}, {_size(x.bytes)}, at {x.source}" for x, n in gathers.items()]
+        return "\n".join(lines)
+
+    __repr__ = __str__
+
+    def plot(self, call: int = 0, head: int = 0, axes: Any = None) -> Any:
+        """Draw an attention call's tiles, coloured by the rank that computes them. Returns the figure."""
+        try:
+            from matplotlib import colormaps
+            from matplotlib.figure import Figure
+        except ImportError as error:
+            raise ImportError("Plots need matplotlib: install cp-compile with the extra 'plot'.") from error
+        report = self.attention[call]
+        problem, axes = report.plan.problem, axes or Figure(figsize=(5, 4), layout="constrained").subplots()
+        picture = axes.pcolormesh(
+            problem.keys.borders,
+            problem.queries.borders,
+            np.ma.masked_less(report.tile_map(head), 0),
+            cmap=colormaps["turbo"].resampled(self.world_size),
+            vmin=-0.5,
+            vmax=self.world_size - 0.5,
+            rasterized=True,
+        )
+        axes.set(xlabel="key", ylabel="query", title=report.strategy, aspect="auto")
+        axes.invert_yaxis()
+        axes.figure.colorbar(picture, ax=axes, label="rank", ticks=range(0, self.world_size, -(-self.world_size // 8)))
+        return axes.figure

@@ -1,0 +1,1 @@
+"""Glue for other libraries: DDP, FSDP2 and device meshes."""

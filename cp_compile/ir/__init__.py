@@ -1,0 +1,1 @@
+"""Layouts, placements and mask expressions: what the passes and the run time share."""

@@ -1,0 +1,102 @@
+"""A compiled graph's calling convention: how its inputs and outputs differ from those of Dynamo's graph.
+
+The passes before autograd fill it in, and the run time follows it at every call.
+"""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from cp_compile.ir.layout import Layout, Shard
+from cp_compile.ir.sizes import Size
+
+
+class BoundaryShard(NamedTuple):
+    """How a tensor is sharded between graphs. It says nothing of the length, so guards need not."""
+
+    dim: int
+    outer: int = 1
+
+    def length(self, x: Tensor) -> Size:
+        return x.shape[self.dim] // self.outer
+
+    def shard(self, length: Size, ranks: int) -> Shard:
+        """Between graphs, a sequence always has the zigzag layout of its own length."""
+        return Shard(self.dim, Layout.zigzag(length, ranks), self.outer)
+
+
+class Form(enum.Enum):
+    """What the graph is passed for one of Dynamo's inputs."""
+
+    PLAIN = "the input itself"
+    MATERIALIZED = "the full tensor that one of our subclasses stands for"
+    SHARD = "this rank's shard"
+    FORMULA = "a mask's shape alone, with the operands of its formula as extra inputs"
+
+
+class Input(NamedTuple):
+    name: str
+    form: Form = Form.PLAIN
+    is_state: bool = False  # a parameter or a buffer
+
+
+class ExtraInput(NamedTuple):
+    """It follows Dynamo's inputs, and is taken from the one numbered `source`."""
+
+    source: int
+    operand: int | None  # of a mask's formula. None stands for a shard's global length
+
+
+class ShardOutput(NamedTuple):
+    boundary: BoundaryShard
+    length: int  # the output whose first size is the global length
+
+
+class MaskOutput(NamedTuple):
+    """The graph returns an empty tensor of the mask's dtype and shape, with a last dimension of 0."""
+
+    formula: str
+    operands: Sequence[int]  # outputs
+
+
+class ElementwiseOp(NamedTuple):
+    """A function or a method's name, with its arguments after the tensor."""
+
+    target: Any
+    args: Sequence[Any]
+    kwargs: dict[str, Any]
+
+
+class LogitsOutput(NamedTuple):
+    """The graph returns the hidden states from which the logits follow."""
+
+    weights: Sequence[int]  # the inputs that are the linear layer's weight and bias
+    tail: Sequence[ElementwiseOp]
+    example: Tensor  # fake logits
+
+
+@dataclass
+class CallingConvention:
+    #: Dynamo's outputs come first. Only the tables below refer to the others.
+    output_count: int
+    inputs: list[Input] = field(default_factory=list)
+    extra_inputs: list[ExtraInput] = field(default_factory=list)
+    #: The inputs of whose gradients each rank gets P times its share, to be averaged over the group.
+    averaged: list[int] = field(default_factory=list)
+    shards: dict[int, ShardOutput] = field(default_factory=dict)
+    masks: dict[int, MaskOutput] = field(default_factory=dict)
+    logits: dict[int, LogitsOutput] = field(default_factory=dict)
+
+    @property
+    def takes_shards(self) -> bool:
+        return any(x.form is Form.SHARD for x in self.inputs)
+
+    @property
+    def is_dynamos(self) -> bool:
+        """Whether the graph can be called just as Dynamo calls it."""
+        return all(x.form is Form.PLAIN for x in self.inputs) and not (self.shards or self.masks or self.logits)

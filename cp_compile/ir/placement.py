@@ -1,0 +1,31 @@
+"""How the ranks hold a tensor, as in DTensor: replicated, sharded or partial."""
+
+from __future__ import annotations
+
+from typing import NamedTuple, TypeGuard
+
+from cp_compile.ir.layout import Shard
+from cp_compile.ir.sizes import same
+
+
+class Partial(NamedTuple):
+    """The value is the sum, product, maximum or minimum of what the ranks hold."""
+
+    op: str
+
+
+Placement = Shard | Partial | None
+#: Every rank holds the full value.
+REPLICATED: Placement = None
+SUM = Partial("sum")
+
+
+def is_ordered_shard(placement: Placement) -> TypeGuard[Shard]:
+    return isinstance(placement, Shard) and placement.is_ordered
+
+
+def is_same_axis(a: Placement, b: Placement) -> bool:
+    """Whether both shard one sequence, so that at most the layout differs."""
+    if is_ordered_shard(a) and is_ordered_shard(b):
+        return a.dim == b.dim and same(a.outer, b.outer)
+    return isinstance(a, Shard) and a == b

@@ -1,0 +1,52 @@
+"""Compares sizes that may be symbolic, without adding guards."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+import sympy
+import torch
+from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+from cp_compile.compat.sizes import hint
+
+#: An int at run time; an int or a SymInt while compiling.
+Size: TypeAlias = Any
+
+
+def as_sympy(size: Size) -> Any:
+    """`size` as an int or a sympy expression, which can be compared and hashed without a guard."""
+    if isinstance(size, torch.SymInt):
+        size = size.node.expr
+        return int(size) if size.is_number else size
+    return size
+
+
+def same(a: Size, b: Size) -> bool:
+    """Whether two sizes are equal at every length that the graph serves, by their formulas or by its guards."""
+    if as_sympy(a) == as_sympy(b):
+        return True
+    is_symbolic = isinstance(a, torch.SymInt) or isinstance(b, torch.SymInt)
+    return is_symbolic and hint(a) == hint(b) and statically_known_true(a == b)
+
+
+def same_shape(a: Sequence[Size], b: Sequence[Size]) -> bool:
+    return len(a) == len(b) and all(map(same, a, b))
+
+
+def nominal(size: Size) -> int:
+    """A size for choosing between plans, with a typical length in the place of each symbol.
+
+    The length at hand would not do: a rank that compiled at another one would choose otherwise.
+    """
+    found = as_sympy(size)
+    return (
+        found if isinstance(found, int) else int(found.xreplace(dict.fromkeys(found.free_symbols, sympy.Integer(4096))))
+    )
+
+
+def dim_order(x: Tensor) -> list[int]:
+    """The dimensions from the outermost in memory to the innermost."""
+    return sorted(range(x.ndim), key=lambda dim: -hint(x.stride(dim)))

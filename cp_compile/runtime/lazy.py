@@ -1,0 +1,189 @@
+"""What the tensors that pass between graphs share: each becomes a plain one when anything else reads it."""
+
+from __future__ import annotations
+
+import copy
+import itertools
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from cp_compile.comm.checksum import checksums
+from cp_compile.compat.tensors import (
+    forbid_raw_access,
+    is_fake,
+    make_wrapper_subclass,
+    no_torch_function,
+    pytree,
+    real_tensors,
+    return_and_correct_aliasing,
+    schema_of,
+)
+from cp_compile.ir.sizes import Size, dim_order
+
+aten = torch.ops.aten
+_NO_MEMORY = "cp_compile: this tensor has no memory of its own to read. Pass cp_compile.full(tensor) in its place."
+#: Dynamo would compile the methods that eager code reaches after a graph break.
+untraced = torch.compiler.disable
+
+
+class LazyTensor(Tensor):
+    """Aliases share `_contents`: a dataclass with the tensor `data`, which is the value itself once `is_materialized`.
+
+    Its `like` has the dtype, the device and the order in memory. Its `lent` is the checksum that the whole tensor had
+    when a view of it was first handed out.
+    """
+
+    _contents: Any
+    __torch_function__ = no_torch_function
+
+    @staticmethod
+    def __new__(cls, contents: Any, shape: Any, strides: Any = None) -> Any:
+        data = contents.like
+        if strides is None:
+            strides, step = [0] * data.ndim, 1
+            for dim in reversed(dim_order(data)):
+                strides[dim], step = step, step * shape[dim]
+        self = make_wrapper_subclass(cls, shape, strides, dtype=data.dtype, device=data.device)
+        self._contents = contents
+        forbid_raw_access(self, _NO_MEMORY)
+        return self
+
+    def __init__(self, *_: Any) -> None:
+        pass
+
+    @property
+    def _stored(self) -> Tensor:
+        self._notice_writes()
+        return self._contents.data
+
+    def _full(self) -> Tensor:
+        raise NotImplementedError
+
+    def _write_back(self, full_tensor: Tensor) -> None:
+        """Take on a new value during a trace, which must leave its inputs' structure alone."""
+        raise NotImplementedError
+
+    def _shortcut(self, op: Any, args: Any, kwargs: Any) -> Tensor | None:
+        """The result of an op that does not need the whole tensor."""
+        return None
+
+    def __tensor_flatten__(self) -> tuple[list[str], Any]:
+        raise NotImplementedError
+
+    def _materialize(self) -> None:
+        contents = self._contents
+        contents.data, contents.is_materialized = self._full(), True
+
+    def _lend(self) -> Tensor:
+        """The whole tensor, for a view. Only a write makes it the value, since one rank alone may read."""
+        contents, full_tensor = self._contents, self._full()
+        if contents.lent is None and not contents.is_materialized:
+            contents.lent = _checksum(full_tensor)
+        return full_tensor
+
+    def _notice_writes(self) -> None:
+        contents = self._contents
+        if contents.lent is not None and not contents.is_materialized and _checksum(self._full()) != contents.lent:
+            self._materialize()
+
+    @classmethod
+    @untraced
+    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        kwargs, first = kwargs or {}, args[0] if args else None
+        if isinstance(first, LazyTensor):
+            if op in (aten.detach.default, aten.alias.default) or (op is aten.view.default and _is_same_shape(*args)):
+                return type(first)(first._contents, first.shape, first.stride())
+            if (result := first._shortcut(op, args, kwargs)) is not None:
+                return result
+            if torch.Tag.inplace_view in op.tags:  # the new shape is this tensor's alone, not its aliases'
+                first._materialize()
+                first._contents = copy.copy(first._contents)
+                first._contents.data = op(first._stored.detach(), *args[1:], **kwargs)
+                return return_and_correct_aliasing(op, args, kwargs, first)
+        if op.namespace == "c10d":  # collectives write to their operands, though their schemas do not say so
+            pytree.tree_map_only(LazyTensor, LazyTensor._materialize, args)
+        full_tensors = {
+            id(x): x._full_in_own_mode() for x in pytree.tree_leaves((args, kwargs)) if isinstance(x, LazyTensor)
+        }
+        plain_args, plain_kwargs = pytree.tree_map_only(LazyTensor, lambda x: full_tensors[id(x)], (args, kwargs))
+        result = op(*plain_args, **plain_kwargs)
+        for formal, given in itertools.zip_longest(schema_of(op).arguments, args):
+            for x in pytree.tree_leaves(kwargs.get(formal.name, given)):
+                if formal.alias_info and isinstance(x, LazyTensor):
+                    result = x._was_aliased(full_tensors[id(x)], formal.alias_info.is_write, result)
+        return result
+
+    def _full_in_own_mode(self) -> Tensor:
+        """A view of an ordinary tensor must be one too, also under inference mode."""
+        if self.is_inference() or not torch.is_inference_mode_enabled():
+            return self._full()
+        with torch.inference_mode(False), torch.no_grad():
+            return self._full()
+
+    def _was_aliased(self, full_tensor: Tensor, is_write: bool, result: Any) -> Any:
+        contents = self._contents
+        if not is_fake(full_tensor):
+            self._materialize() if is_write else self._lend()
+        elif is_write and not contents.is_materialized:
+            self._write_back(full_tensor)
+        return self if is_write and result is full_tensor else result
+
+    def _stable_hash_for_caching(self) -> str:
+        return repr((self.__tensor_flatten__(), self.shape, self.stride(), self.dtype, self.requires_grad))
+
+    # These read the storage, which the wrapper lacks.
+
+    def _plain(self) -> Tensor:
+        return self._full().detach().requires_grad_(self.requires_grad)
+
+    @untraced
+    def numpy(self, *, force: bool = False) -> Any:
+        self._lend()
+        return self._plain().numpy(force=force)
+
+    @untraced
+    def data_ptr(self) -> int:
+        return 0 if is_fake(self) else self._lend().data_ptr()
+
+    @untraced
+    def tolist(self) -> Any:
+        return self._plain().tolist()
+
+    @untraced
+    def __dlpack__(self, **kwargs: Any) -> Any:
+        self._lend()
+        return self._plain().__dlpack__(**kwargs)
+
+    @untraced
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self._plain().__reduce_ex__(protocol)
+
+    @untraced
+    def __deepcopy__(self, memo: Any) -> Tensor:
+        return copy.deepcopy(self._plain(), memo)
+
+    @untraced
+    def __setattr__(self, name: str, value: Any) -> None:
+        """Torch would give the wrapper the memory of a new ``data``, which nothing here reads."""
+        if name != "data":
+            return super().__setattr__(name, value)
+        full_tensor = value._lend() if isinstance(value, LazyTensor) else value.detach()
+        Tensor.data.__set__(self, full_tensor)  # type: ignore[attr-defined]
+        self._contents = copy.copy(self._contents)
+        self._contents.data, self._contents.is_materialized = full_tensor, True
+
+
+def _checksum(full_tensor: Tensor) -> int:
+    with real_tensors():
+        return int(checksums([full_tensor]))
+
+
+def _is_same_shape(x: Tensor, shape: list[Size]) -> bool:
+    return not is_fake(x) and list(x.shape) == list(shape)
+
+
+def full_view(x: LazyTensor) -> Tensor:
+    """A plain view of all of `x`. Writing to it writes to `x`."""
+    return x.expand(x.shape)

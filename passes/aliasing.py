@@ -1,0 +1,46 @@
+"""Which tensors of a Dynamo graph share storage, or are written to. Such a graph is not functional."""
+
+from __future__ import annotations
+
+import collections
+
+import torch
+from torch.fx import Graph, Node
+
+from cp_compile.compat.dynamo import data_attribute
+from cp_compile.compat.tensors import is_foreign_subclass, storage_id, view_base, write_count
+from cp_compile.passes.nodes import is_tensor, outputs_of, value
+
+
+def has_hidden_writes(node: Node) -> bool:
+    """Whether a Dynamo graph reaches the node's storage through ``.data``, which counts no versions."""
+    exposed = node.graph.find_nodes(op="call_function", target=data_attribute)
+    return any(storage_id(value(x.args[0])) == storage_id(value(node)) for x in exposed)
+
+
+def is_pristine(node: Node) -> bool:
+    """Whether nothing in a Dynamo graph writes to the node's storage."""
+    return write_count(value(node)) == 0 and not has_hidden_writes(node)
+
+
+def _storage(node: Node) -> int:
+    return storage_id(view_base(value(node)))
+
+
+def escaping_inputs(graph: Graph) -> set[Node]:
+    """The inputs that the caller can see change: those written to, or viewed by an output."""
+    returned = {_storage(node) for node in outputs_of(graph) if is_tensor(node)}
+    inputs = filter(is_tensor, graph.find_nodes(op="placeholder"))
+    return {node for node in inputs if not is_pristine(node) or _storage(node) in returned}
+
+
+def unshared_outputs(graph: Graph) -> dict[int, Node]:
+    """By number, the plain tensors that share storage with nothing else that the caller sees."""
+    outputs = outputs_of(graph)
+    users = collections.Counter(map(_storage, filter(is_tensor, [*graph.find_nodes(op="placeholder"), *outputs])))
+    return {
+        number: node
+        for number, node in enumerate(outputs)
+        if is_tensor(node) and not is_foreign_subclass(value(node))
+        if value(node).ndim and value(node).layout == torch.strided and users[_storage(node)] == 1
+    }

@@ -1,0 +1,1 @@
+"""Orders, buckets and overlaps the collectives of a partitioned graph."""

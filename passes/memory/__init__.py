@@ -1,0 +1,1 @@
+"""Keeps a language model's logits from ever existing in full."""

@@ -1,0 +1,129 @@
+"""Reads and writes at computed positions along the sequence: token routing, rolls and pooling.
+
+The indices are integers, which every rank has in full. The activations move only where they are needed.
+These rules come last, once the rest of the graph has said how it wants their results.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from cp_compile import ops
+from cp_compile.ir.layout import Shard
+from cp_compile.ir.placement import SUM
+from cp_compile.ir.sizes import same_shape
+from cp_compile.passes.nodes import arguments, aten, index_dims, tensor_operands, value
+from cp_compile.passes.sharding.builder import ShardBuilder
+from cp_compile.passes.sharding.decisions import OpStrategy, Sharding
+from cp_compile.passes.sharding.rule import declare
+from cp_compile.passes.sharding.rules.sorted_tokens import within_rank
+
+
+class Lookup:
+    """``self[indices]``, or an assignment to it."""
+
+    def __init__(self, node: Node, sharding: Sharding) -> None:
+        self.node, self.sharding, self.named = node, sharding, arguments(node)
+        self.table = value(self.named["self"])
+        self.dims = [dim for dim, index in enumerate(self.named["indices"]) if index is not None]
+        self.span, _ = index_dims(self.named["indices"], self.table.ndim)
+        self.index_shape = torch.broadcast_shapes(*(value(self.named["indices"][dim]).shape for dim in self.dims))
+
+    def strategy(self, table: Shard | None, values: Shard | None, wanted: Shard | None) -> OpStrategy | None:
+        """Given how the table and the values are anchored, and how the result is wanted."""
+        if self.sharding.allows_unordered and (strategy := within_rank(self.node, table, values, wanted)):
+            return strategy
+        if not all(x.is_ordered for x in (table, values, wanted) if x):
+            return None
+        if "values" not in self.named:
+            if not table or table.dim not in self.dims:
+                return None
+            result = wanted if wanted and wanted.dim in self.span else self._spread(self.index_shape, self.span.start)
+            return self._pull(table, result) if result and len(self.dims) == 1 else self._read_own(table)
+        accumulates, written = self.named["accumulate"], value(self.named["values"]).shape
+        table = table or wanted
+        if not table and values and not accumulates:
+            table = self._spread([self.table.shape[self.dims[0]]], self.dims[0])
+        if not table or table.dim not in self.dims:
+            return None
+        full = [*self.table.shape[: table.dim], *self.index_shape, *self.table.shape[table.dim + 1 :]]
+        if values and len(self.dims) == 1 and values.dim in self.span and same_shape(written, full):
+            return self._push(table, values)
+        return None if values else self._write_own(table)
+
+    def _spread(self, shape: Any, offset: int) -> Shard | None:
+        long = [dim for dim, size in enumerate(shape) if self.sharding.is_long(size)]
+        return Shard(offset + long[-1], self.sharding.zigzag(shape[long[-1]])) if long else None
+
+    def _shuffle(self, build: ShardBuilder, index: Node, table: Shard, entries: Shard) -> tuple[Any, ...]:
+        dim = entries.dim - self.span.start
+        before, after = math.prod(self.index_shape[:dim]), math.prod(self.index_shape[dim + 1 :])
+        flat = Shard(0, entries.layout.scaled(after), before * entries.outer)
+        return build.reshape(index, [math.prod(self.index_shape)]), table.encode(), flat.encode(), False
+
+    def _pull(self, table: Shard, result: Shard) -> OpStrategy:
+        def emit(build: ShardBuilder, operands: list[Node]) -> Node:
+            x, index = operands
+            rows = build.collective(ops.pull, x, *self._shuffle(build, index, table, result), build.group.rank)
+            return build.reshape(rows, result.shape(value(self.node).shape, build.group.rank))
+
+        return OpStrategy([table, None], [result], emit, communicates=True)
+
+    def _push(self, table: Shard, values: Shard) -> OpStrategy:
+        def emit(build: ShardBuilder, operands: list[Node]) -> Node:
+            base, index, x = operands
+            shape, span = value(x).shape, self.span
+            rows = build.reshape(
+                x, [*shape[: span.start], math.prod(shape[span.start : span.stop]), *shape[span.stop :]]
+            )
+            shuffle = self._shuffle(build, index, table, values)
+            return build.collective(
+                ops.push, base, build.cast(rows, self.table.dtype), *shuffle, self.named["accumulate"]
+            )
+
+        return OpStrategy([table, None, values], [table], emit, communicates=True)
+
+    def _redirected(
+        self, build: ShardBuilder, table: Shard, x: Node, indices: list[Node]
+    ) -> tuple[Node, list[Node | None]]:
+        """The shard with one more entry, of zeros, and indices that send other ranks' positions there."""
+        size, positions = value(x).shape[table.dim], build.positions(table, self.table.device)
+        rows = build.full([self.table.shape[table.dim]], size, value(positions))
+        rows = build(aten.index_put.default, rows, [positions], build.iota(size, self.table.device))
+        local: list[Node | None] = [None] * len(self.named["indices"])
+        for dim, index in zip(self.dims, indices):
+            local[dim] = build(aten.index.Tensor, rows, [index]) if dim == table.dim else index
+        return build(aten.constant_pad_nd.default, x, [0, 0] * (self.table.ndim - 1 - table.dim) + [0, 1], 0), local
+
+    def _read_own(self, table: Shard) -> OpStrategy:
+        def emit(build: ShardBuilder, operands: list[Node]) -> Node:
+            return build(aten.index.Tensor, *self._redirected(build, table, operands[0], operands[1:]))
+
+        return OpStrategy([table, *[None] * len(self.dims)], [SUM], emit)
+
+    def _write_own(self, table: Shard) -> OpStrategy:
+        def emit(build: ShardBuilder, operands: list[Node]) -> Node:
+            x, *indices, values = operands
+            padded = build(
+                aten.index_put.default, *self._redirected(build, table, x, indices), values, self.named["accumulate"]
+            )
+            return build.contiguous(build(aten.slice.Tensor, padded, table.dim, 0, value(x).shape[table.dim]))
+
+        return OpStrategy([table, *[None] * len(self.dims), None], [table], emit)
+
+
+def _look_up(node: Node, sharding: Sharding) -> OpStrategy | None:
+    """Where a look-up runs along an anchored sequence, move the entries it names and gather nothing."""
+    if any(x is not None and value(x).dtype in (torch.bool, torch.uint8) for x in node.args[1]):
+        return None
+    anchored: list[Any] = [sharding.placement(x) if sharding.is_anchored(x) else None for x in tensor_operands(node)]
+    held = sharding.placement(node)
+    wanted = held if isinstance(held, Shard) else sharding.wanted.get(node)
+    return Lookup(node, sharding).strategy(anchored[0], anchored[-1], wanted)
+
+
+declare(aten.index, aten._unsafe_index, aten.index_put, aten._unsafe_index_put, revise=_look_up)

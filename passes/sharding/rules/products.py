@@ -1,0 +1,50 @@
+"""The rules of matrix products."""
+
+from __future__ import annotations
+
+import torch
+from torch.fx import Node
+
+from cp_compile.ir.placement import SUM
+from cp_compile.passes.nodes import aten, results_of, tensor_operands, value, with_operands
+from cp_compile.passes.sharding.builder import ShardBuilder
+from cp_compile.passes.sharding.decisions import OpStrategy, Sharding
+from cp_compile.passes.sharding.factors import equation
+from cp_compile.passes.sharding.rule import Offer, declare, rule
+
+equation(aten.mm, "m k, k n -> m n", is_costly=True)
+equation(aten.bmm, "b m k, b k n -> b m n", is_costly=True)
+equation(aten.addmm, "m k, k n -> m n", has_addend=True, is_costly=True)
+equation(aten.baddbmm, "b m k, b k n -> b m n", has_addend=True, is_costly=True)
+equation(aten.mv, "m k, k -> m")
+equation(aten.dot, "k, k ->")
+
+
+@rule(aten._grouped_mm, "transformers::grouped_mm_fallback", "transformers::grouped_mm_fallback_backward")
+def _grouped_product(node: Node, offer: Offer, sharding: Sharding) -> OpStrategy | None:
+    """Consecutive rows go to one expert. A rank finds the borders between experts among its own rows."""
+    operands, results = tensor_operands(node), results_of(node)
+    ndims = [value(x).ndim for x in operands]
+    layouts: dict[tuple[int, ...], tuple[list[int | None], list[int | None]]] = {
+        (2, 3, 1): ([0, None, None], [0]),  # rows times weights
+        (2, 2, 1): ([1, 0, None], [None]),  # the gradient of the weights
+        (2, 3, 1, 2): ([0, None, None, 0], [0, None]),  # both gradients
+    }
+    dims = layouts.get(tuple(ndims))
+    if not dims or len(dims[1]) != len(results) or sharding.has_empty_shard(offer.shard.layout):
+        return None
+    if dims[offer.is_result][offer.slot] != offer.shard.dim:
+        return None
+    inputs, outputs = ([None if dim is None else offer.shard.at(dim) for dim in side] for side in dims)
+
+    def emit(build: ShardBuilder, local: list[Node]) -> Node:
+        positions = build.positions(offer.shard, results[0].device)
+        borders = build(aten.searchsorted.Tensor, positions, build.cast(local[2], torch.int64))
+        matrices = [build.ordered_like(x, value(old)) for x, old in zip(local[:2], operands)]  # for alignment
+        args, kwargs = with_operands(node, [*matrices, build.cast(borders, value(local[2]).dtype), *local[3:]])
+        return build(node.target, *args, **kwargs)
+
+    return OpStrategy(inputs, [x or SUM for x in outputs], emit)
+
+
+declare(aten._grouped_mm, is_costly=True)

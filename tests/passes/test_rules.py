@@ -1,0 +1,188 @@
+"""Every sharding rule, against real shards."""
+
+import functools
+import operator
+
+import pytest
+import torch
+from torch.fx.experimental.proxy_tensor import make_fx
+
+from cp_compile import ops
+from cp_compile.comm.group import Group
+from cp_compile.ir.layout import Layout, Shard
+from cp_compile.ir.placement import Partial
+from cp_compile.passes.nodes import packet, results_of, tensor_operands, value
+from cp_compile.passes.sharding.builder import ShardBuilder
+from cp_compile.passes.sharding.decisions import Sharding
+from cp_compile.passes.sharding.partition import local_node
+from cp_compile.passes.sharding.rule import RULES, Offer
+from cp_compile.passes.sharding.rules import rule_for
+
+aten, prims = torch.ops.aten, torch.ops.prims
+N, RANKS = 13, 3
+torch.manual_seed(0)
+# Equal sizes on purpose: a rule that went by size would confuse these dimensions.
+X, Y, M, V, ROW = (torch.randn(shape) for shape in [(N, N, N), (N, N, N), (N, N), (N,), (N, 1, N)])
+INDEX, INDEX2, INDEX3 = (torch.randint(N, (N,) * ndim) for ndim in (1, 2, 3))
+PERMUTATIONS, OFFSETS = X.argsort(1), torch.tensor([3, 3, N], dtype=torch.int32)
+
+EXAMPLES = [
+    (aten.add.Tensor, X, ROW),
+    (aten.where.self, M > 0, X, V),
+    (aten.copy.default, X, ROW),
+    (aten.copy.default, X, V),
+    (aten.expand.default, ROW, [N, N, N, -1]),
+    *((op, X) for op in (aten.alias.default, aten.detach.default, aten.clone.default, aten._to_copy.default)),
+    (aten._conj.default, torch.complex(X, Y)),
+    (aten.full.default, [N, N], 2.0),
+    (aten.fill.Scalar, X, 2.0),
+    (aten.zero.default, X),
+    (aten.empty.memory_format, [N, N]),
+    (aten.empty_permuted.default, [N, N], [1, 0]),
+    *((op, X.abs(), V) for op in (aten.floor_divide.default, aten.complex.default, aten.polar.default)),
+    (prims.convert_element_type.default, X, torch.float64),
+    (prims.device_put.default, X, torch.device("cpu")),
+    (ops.uniform, torch.tensor(7), INDEX3),
+    (aten.permute.default, X, [2, 0, -2]),
+    (aten.view.dtype, X.double(), torch.int32),
+    (aten.view_as_real.default, torch.complex(X, Y)),
+    (aten.view_as_complex.default, torch.randn(N, N, 2)),
+    (aten.view.default, X, [N * N, N]),
+    (aten._unsafe_view.default, X, [N, -1]),
+    (aten.squeeze.dims, ROW, [0, 1]),
+    (aten.unsqueeze.default, M, 1),
+    (aten.mm.default, M, M.T),
+    (aten.bmm.default, X, Y),
+    (aten.addmm.default, V, M, M.T),
+    (aten.baddbmm.default, ROW, X, Y),
+    (aten.mv.default, M, V),
+    (aten.dot.default, V, V + 1),
+    *(
+        (op, X, [0, -1], keep)
+        for op in (aten.sum.dim_IntList, aten.mean.dim, aten.amax.default)
+        for keep in (False, True)
+    ),
+    *((op, X) for op in (aten.sum.default, aten.mean.default, aten.max.default, aten.min.default)),
+    *((op, X, 1) for op in (aten.prod.dim_int, aten.argmax.default, aten.argmin.default, aten.max.dim, aten.min.dim)),
+    *((op, X, [1]) for op in (aten.amin.default, aten.var.correction, aten.var_mean.correction)),
+    (aten.any.dim, X > 1.5, 1),
+    *((op, X, 1) for op in (aten.cumsum.default, aten.cumprod.default, aten.logcumsumexp.default)),
+    *((op, X, 1) for op in (aten.cummax.default, aten.cummin.default, aten.sort.default, aten.unbind.int)),
+    (aten.topk.default, X, 2),
+    *((op, X, 1, False) for op in (aten._softmax.default, aten._log_softmax.default)),
+    (aten.gather.default, X, 1, INDEX3[:, :4]),
+    (aten.gather.default, X, 1, INDEX3[:12, :4]),
+    (aten.scatter.src, X, 1, PERMUTATIONS, Y),
+    (aten.scatter_add.default, X, 1, INDEX3, Y),
+    (aten.histc.default, X, 5, -1, 1),
+    (aten.scatter_reduce.two, X, 1, INDEX3, Y, "amax"),
+    *((op, X, [1]) for op in (prims.rev.default, aten.flip.default)),
+    (aten.constant_pad_nd.default, X, [2, 1, 0, 0, -1, 0], 3.0),
+    (aten.repeat.default, M, [2, 1, 2]),
+    *((aten.select.int, X, 1, index) for index in (0, 5, -1)),
+    (aten.select_scatter.default, X, M, 1, 2),
+    (aten.embedding.default, M, INDEX2),
+    (aten.index.Tensor, X, [None, INDEX2]),
+    (aten.index.Tensor, X, [INDEX[:, None], None, INDEX]),
+    (aten._unsafe_index.Tensor, X, [INDEX, INDEX2]),
+    (aten.index_put.default, M, [INDEX2], X, True),
+    (aten._unsafe_index_put.default, X, [None, V.argsort()], ROW, False),
+    (aten._unsafe_masked_index_put_accumulate.default, M, ROW > 0, [INDEX2], X),
+    (aten.searchsorted.Tensor, V.sort().values, M),
+    (aten.bucketize.Tensor, M, V.sort().values),
+    *(
+        (aten.slice.Tensor, X, 1, *bounds)
+        for bounds in [(0, -1), (1, 2**63 - 1), (-1, None), (3, 5), (0, N), (0, N, 2)]
+    ),
+    (aten.split.Tensor, X, 5, 1),
+    (aten.split_with_sizes.default, X, [1, 12], -1),
+    (aten.slice_scatter.default, X, Y[:, 1:], 1, 1),
+    (aten.slice_scatter.default, X, Y, 1),
+    (aten.view.default, X.flatten(0, 1), [N, N, N]),
+    (aten.convolution.default, X, Y[..., :3], V, [2], [1], [1], False, [0], 1),
+    (aten.convolution_backward.default, X, Y, X[..., :3], [N], [1], [1], [1], False, [0], 1, [True] * 3),
+    (aten._grouped_mm.default, torch.randn(N, 16), torch.randn(3, 16, 4), OFFSETS),
+    (aten._grouped_mm.default, torch.randn(N, 4).T, torch.randn(N, 8), OFFSETS),
+    (aten.cat.default, [X, ROW, Y], 1),
+]
+
+
+class Immediate(ShardBuilder):
+    """Runs the ops that a rule would insert."""
+
+    _key = "val"
+
+    def __init__(self, rank):
+        self.group, self.shared = Group("", rank, RANKS), {}
+
+    def __call__(self, op, *args, **kwargs):
+        return op(*args, **kwargs)
+
+    def reshape(self, x, shape):
+        return x.reshape(shape)
+
+
+def placed(whole, placement, rank):
+    if isinstance(placement, Partial):
+        return whole if rank == 0 else torch.zeros_like(whole)
+    return placement.take(whole, rank) if placement else whole
+
+
+def offers(node):
+    for is_result, tensors in ((False, map(value, tensor_operands(node))), (True, results_of(node))):
+        for slot, x in enumerate(tensors):
+            for dim, size in enumerate(x.shape):
+                if size >= 4 * RANKS:
+                    yield Offer(Shard(dim, Layout.zigzag(size, RANKS)), slot, is_result)
+                if size == N * N:
+                    yield Offer(Shard(dim, Layout.zigzag(N, RANKS), outer=N), slot, is_result)
+                    yield Offer(Shard(dim, Layout.zigzag(N, RANKS).scaled(N)), slot, is_result)
+
+
+@pytest.mark.parametrize("example", EXAMPLES, ids=lambda example: str(example[0]))
+def test_rule_gives_each_rank_its_part(example):
+    op, *args = example
+    leaves, spec = torch.utils._pytree.tree_flatten(args)
+    tensors = [x for x in leaves if isinstance(x, torch.Tensor)]
+
+    def call(*given):
+        given = iter(given)
+        return op(*spec.unflatten([next(given) if isinstance(x, torch.Tensor) else x for x in leaves]))
+
+    graph = make_fx(call)(*[x.clone() for x in tensors]).graph
+    node = next(node for node in graph.nodes if node.op == "call_function")
+    expected, accepted = torch.utils._pytree.tree_leaves(op(*args)), 0
+    for offer in offers(node):
+        strategies = [rule_for(node).follow(node, offer, Sharding(Group("", rank, RANKS))) for rank in range(RANKS)]
+        if strategies[0] is None or strategies[0].communicates:  # test_sequence_ops.py runs those on real ranks
+            continue
+        accepted += 1
+        results = []
+        for rank, strategy in enumerate(strategies):
+            operands = [placed(x, placement, rank) for x, placement in zip(tensors, strategy.operands, strict=True)]
+            results.append(torch.utils._pytree.tree_leaves(local_node(Immediate(rank), node, strategy, operands, rank)))
+        for whole, placement, parts in zip(expected, strategies[0].results, zip(*results)):
+            if isinstance(placement, Partial):
+                combine = {"sum": operator.add, "prod": operator.mul, "max": torch.maximum, "min": torch.minimum}[
+                    placement.op
+                ]
+                torch.testing.assert_close(functools.reduce(combine, parts), whole, atol=1e-4, rtol=1e-5)
+            for rank, part in enumerate(parts if isinstance(placement, Shard) else ()):
+                assert part.shape == placement.take(whole, rank).shape
+                if "empty" not in str(op):
+                    torch.testing.assert_close(part, placement.take(whole, rank))
+    assert accepted
+
+
+def test_every_rule_has_an_example():
+    covered = {key for op, *_ in EXAMPLES for key in (op, op.overloadpacket)}
+    assert (
+        not {op for op, rule in RULES.items() if rule.follow and not isinstance(op, str)} - covered
+    )  # the names are other libraries' ops
+
+
+def test_an_op_that_writes_to_its_operand_has_no_rule():
+    """A graph's input must end up whole, so ``copy_`` gets whole operands, however they broadcast."""
+    graph = make_fx(lambda x, y: x.copy_(y))(X.clone(), ROW).graph
+    (node,) = [node for node in graph.nodes if packet(node) is aten.copy_]
+    assert rule_for(node).follow is None
