@@ -40,11 +40,13 @@ bench: $(VENV)/installed $(VENV)/peers
 $(VENV)/peers: | $(VENV)/installed
 	DS_BUILD_OPS=0 $(PYTHON) -m pip install --target $@ --no-deps deepspeed einops hjson msgpack ninja py-cpuinfo
 
-# The oldest torch that we support, in an environment of its own.
-smoke: $(VENV)/installed
-	$(PYTHON) -m uv venv --quiet --allow-existing $(VENV)/oldest
-	$(PYTHON) -m uv pip install --quiet --python $(VENV)/oldest --editable . 'torch==2.11.*' 'numpy<2.4' pytest
-	$(VENV)/oldest/bin/python -m pytest tests/test_smoke.py
+# Older versions of torch, each in an environment of its own.
+smoke: smoke-2.11 smoke-2.13
+
+smoke-%: $(VENV)/installed
+	$(PYTHON) -m uv venv --quiet --allow-existing $(VENV)/torch-$*
+	$(PYTHON) -m uv pip install --quiet --python $(VENV)/torch-$* --editable . 'torch==$*.*' 'numpy<2.4' pytest transformers
+	$(VENV)/torch-$*/bin/python -m pytest tests/compat tests/test_smoke.py tests/test_forced_paths.py
 
 $(VENV)/installed: pyproject.toml
 	python3 -m venv $(VENV)

@@ -14,7 +14,7 @@ from cp_compile.comm.group import Group
 from cp_compile.comm.mesh import find_group
 from cp_compile.comm.state import start_heartbeat
 from cp_compile.compat.autograd import in_backward
-from cp_compile.compat.dynamo import is_compiling_autograd, recompile_unless
+from cp_compile.compat.dynamo import is_compiling_autograd, recompile_unless, replace_default
 from cp_compile.compat.inductor import inductor_config, inductor_options
 from cp_compile.integrations import averaging
 from cp_compile.kernels.choice import sdpa_backends
@@ -23,6 +23,10 @@ from cp_compile.passes import aot, pipeline
 from cp_compile.passes.job import Job, settings_for
 from cp_compile.passes.sharding.rules.custom import EQUATIONS
 from cp_compile.runtime.call import CompiledGraph
+
+#: Past its limit Dynamo runs a function eagerly, and so unsharded. Its own, 8, is soon reached after a graph break,
+#: since all the functions under one decorator share it.
+RECOMPILE_LIMIT = 64
 
 # torch.compile has just looked us up. From here on, a rank that Dynamo keeps busy can say so.
 start_heartbeat()
@@ -45,6 +49,8 @@ def backend(
     settings = settings_for(module, ours)
     group, ranks_per_node = find_group(settings.mesh)
     start_heartbeat()
+    if group.size > 1:
+        replace_default("recompile_limit", RECOMPILE_LIMIT)
     job = Job(module, list(inputs), settings, group, ranks_per_node)
     job.averages = group.size > 1 and averaging.is_offered(group)
     job.replays = settings.compiler == "inductor" and aot.is_set("triton.cudagraphs", theirs) and group.can_be_captured

@@ -15,7 +15,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.proxy import GraphAppendingTracer
 
 from cp_compile.compat.dynamo import INHERITED_META
-from cp_compile.compat.sizes import apply_sympy
+from cp_compile.compat.sizes import ROUNDINGS, apply_sympy
 from cp_compile.compat.tensors import enable_python_dispatcher, fake_mode_of, storage_id
 from cp_compile.ir.sizes import Size, as_sympy, dim_order, same, same_shape
 from cp_compile.passes.nodes import aten, is_tensor, prims, value, values
@@ -89,9 +89,11 @@ class Builder:
         return self._sizes[size]
 
     def _compute(self, size: sympy.Expr) -> Node:
+        operands = list(map(self._size, size.args))
+        if size.func in ROUNDINGS:
+            return self(ROUNDINGS[size.func], *operands)
         tracer = _SizeTracer(self)
-        operands = torch.fx.map_arg([self._size(x) for x in size.args], lambda node: Proxy(node, tracer))
-        return apply_sympy(size, operands).node
+        return apply_sympy(size, torch.fx.map_arg(operands, lambda node: Proxy(node, tracer))).node
 
     def _find(self, size: sympy.Expr) -> Node:
         """The first node that is this size, or has it."""

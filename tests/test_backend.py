@@ -1,5 +1,6 @@
 """Options, reports, recompiles, caches and memory."""
 
+import copy
 import inspect
 import warnings
 
@@ -7,7 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from models import GPT, causal_lm, tokens
-from oracle import assert_close, check, cp, qkv, recording, results
+from oracle import assert_close, attend, check, cp, qkv, recording, results
 from ranks import group
 from torch._dynamo.utils import counters
 from torch._inductor.runtime.cache_dir_utils import temporary_cache_dir
@@ -73,6 +74,18 @@ def _sharding_stops():
 
 def test_says_when_sharding_stops(pool):
     pool.run(2, _sharding_stops)
+
+
+def _many_compiles():
+    compiled = cp(attend, fullgraph=False, dynamic=False)
+    with recording() as record:
+        for length in range(16, 26):
+            compiled(torch.ones(1, 1, length, 4))
+    return [plan.call.group.size for plan in record.attention]
+
+
+def test_sharding_outlasts_dynamos_default_limit(pool):
+    assert pool.run(2, _many_compiles) == [[2] * 10] * 2
 
 
 def _twelve_lengths():
@@ -161,6 +174,16 @@ def test_collectives_form_one_chain_in_each_pass(pool):
         assert collectives > 6 and chains == 2
 
 
-def test_the_state_dict_is_that_of_plain_compile():
-    model = GPT()
-    assert torch.compile(model, backend="cp").state_dict().keys() == torch.compile(model).state_dict().keys()
+def _state_dict():
+    model, ids = GPT(layers=1), tokens(23)
+    expected = copy.deepcopy(torch.compile(model).state_dict())
+    compiled = torch.compile(model, backend="cp", options={"compiler": "eager"})
+    with recording() as record:
+        compiled(ids, ids)[1].backward()
+    assert record.attention[0].call.group.size == 2
+    assert list(compiled.state_dict()) == list(expected)
+    torch.testing.assert_close(compiled.state_dict(), expected, rtol=0, atol=0)
+
+
+def test_the_state_dict_after_a_step_is_that_of_plain_compile(pool):
+    pool.run(2, _state_dict)

@@ -62,6 +62,23 @@ def test_a_length_padded_and_cut_into_chunks(pool):
     pool.run(2, _chunks)
 
 
+def _grids():
+    """A side that comes from a float's root, and a grid with only two rows for each rank."""
+    convolution = torch.nn.Conv2d(3, 8, 1)
+
+    def program(pictures):
+        tokens = attend(convolution(pictures).flatten(2).mT)
+        side = int(tokens.shape[1] ** 0.5)
+        return tokens.unflatten(1, (side, side)).sin()
+
+    batches = [((torch.randn(2, 3, side, side),), {}) for side in (6, 4, 5)]
+    epoch(program, batches, dict(convolution.named_parameters()))
+
+
+def test_a_grid_of_changing_size(pool):
+    pool.run(2, _grids)
+
+
 def _rolling_cache():
     def program(x, cache, filled):
         start = min(filled, 74)

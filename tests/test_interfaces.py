@@ -2,6 +2,8 @@
 
 import copy
 import os
+import subprocess
+import sys
 from unittest import mock
 
 import pytest
@@ -13,7 +15,6 @@ from ranks import group
 from torch._dynamo.utils import counters
 from torch.utils.checkpoint import checkpoint
 
-import cp_compile
 from cp_compile import config, context_parallel
 
 
@@ -154,27 +155,31 @@ def test_bad_settings_fail_where_they_are_given():
     assert config.strategy == "auto"
 
 
-def _patches_nothing():
-    def state():
-        modules = torch, F, torch.nn.Module, torch.Tensor
-        return [
-            dict(vars(x)).get(name) for x in modules for name in ("scaled_dot_product_attention", "matmul", "__call__")
-        ]
+#: A process of its own, so that it sees torch from before our import.
+LEAVES_NO_TRACE = """
+import threading, torch, torch._dynamo, torch._inductor.compile_fx, torch.nn.functional as F
 
-    before, during = state(), []
+def state():
+    owners = torch, F, torch.nn.Module, torch.Tensor, torch.autograd, torch.distributed, torch.utils.checkpoint
+    functions = {(owner, name): x for owner in owners for name, x in vars(owner).items() if callable(x)}
+    return functions, torch._C._len_torch_dispatch_stack(), torch._C._len_torch_function_stack()
 
-    @torch.compiler.disable
-    def look():
-        during.append((state(), torch._C._len_torch_dispatch_stack(), torch._C._len_torch_function_stack()))
+def attend(x):
+    states.append(torch.compiler.disable(state)())
+    return F.scaled_dot_product_attention(x, x, x)
 
-    @context_parallel(compiler="eager")
-    def region(x):
-        look()
-        return F.scaled_dot_product_attention(x, x, x)
+x, states = torch.randn(1, 2, 19, 8, requires_grad=True), []
+torch.compile(attend, backend="aot_eager")(x).sum().backward()  # which patches what Dynamo patches
+before, threads = state(), set(threading.enumerate())
+torch.compiler.reset()
 
-    assert isinstance(region(qkv(19)[0]), cp_compile.ShardedTensor)
-    assert during == [(before, 0, 0)] and state() == before
+import cp_compile
+
+cp_compile.context_parallel(attend, compiler="eager")(x).sum().backward()
+assert states[1] == states[0] and state() == before
+assert set(threading.enumerate()) <= threads, threading.enumerate()
+"""
 
 
-def test_torch_is_not_patched(pool):
-    pool.run(2, _patches_nothing)
+def test_one_process_patches_nothing_in_torch_and_starts_no_thread():
+    subprocess.run([sys.executable, "-c", LEAVES_NO_TRACE], check=True, timeout=200)

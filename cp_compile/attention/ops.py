@@ -1,6 +1,6 @@
 """Attention as two custom ops, so that it is one node forward and one backward.
 
-Capture leaves the layouts empty, which means whole tensors on one rank. Partitioning fills them in.
+Capture leaves the layouts empty, which means full tensors on one rank. Partitioning fills them in.
 """
 
 import contextlib

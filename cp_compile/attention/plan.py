@@ -36,7 +36,7 @@ class Call(NamedTuple):
 
     spec: Spec
     group: Group
-    q_layout: Layout | None  # None if every rank holds the whole sequence
+    q_layout: Layout | None  # None if the queries are replicated
     kv_layout: Layout | None
     q_length: int
     kv_length: int

@@ -91,7 +91,7 @@ class Route:
 
     @functools.cached_property
     def without_heads(self) -> Route:
-        """The same for a tensor that every taker needs whole. It has one head."""
+        """The same for a tensor that every taker needs in full. It has one head."""
         route = copy.copy(self)
         route.given, route.taken, route.heads = self.given.without_heads(), self.taken.without_heads(), 1
         return route

@@ -16,7 +16,7 @@ class Cells:
     """A sequence cut into the units that a schedule deals out. No cell straddles two owners."""
 
     borders: np.ndarray
-    owners: np.ndarray | None  # None if every rank holds the whole sequence
+    owners: np.ndarray | None  # None if it is replicated
 
     @staticmethod
     def of(layout: Layout | None, length: int, size: int) -> Cells:
@@ -73,7 +73,7 @@ class Schedule:
 
 
 def _product(a: np.ndarray, b: np.ndarray) -> np.ndarray:
-    """A matrix product of whole numbers. It is exact in float64, so all ranks get the same bits."""
+    """A matrix product of integers. It is exact in float64, so all ranks get the same bits."""
     return a.astype(np.float64) @ b.astype(np.float64, copy=False)
 
 

@@ -97,7 +97,7 @@ class Mask:
         return kinds
 
     def blind_rows(self, queries: Side, keys: Side) -> Tensor:
-        """``(batch lanes, head lanes, queries)``: which see no key. Both sides must be whole and in order."""
+        """``(batch lanes, head lanes, queries)``: which see no key. Both sides must be complete and in order."""
         (batch, heads), kinds = self.lanes, self.bound(queries, keys)
         q_length, kv_length = (int(side.positions[-1, -1]) + 1 for side in (queries, keys))
         b, h = torch.arange(batch)[:, None, None, None], torch.arange(heads)[:, None, None]

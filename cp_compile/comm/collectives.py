@@ -109,7 +109,7 @@ def connect(group: Group, device: torch.device) -> None:
 
 
 def gather(group: Group, local: Tensor, shard: Shard) -> Tensor:
-    """The whole tensor, contiguous, on every rank."""
+    """The full tensor, contiguous, on every rank."""
     layout = shard.layout
     mine = shard.expose(local, layout.size(group.rank))
     shapes = [(layout.size(rank), *mine.shape[1:]) for rank in range(group.size)]

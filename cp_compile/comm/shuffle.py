@@ -26,7 +26,7 @@ def _directory(shard: Shard, device: torch.device) -> tuple[Tensor, Tensor]:
 
 
 class Shuffle:
-    """Entry i of the target stands for entry ``index[i]`` of the source. Every rank has the whole index.
+    """Entry i of the target stands for entry ``index[i]`` of the source. The index is replicated.
 
     With `is_padded`, an index out of range stands for zeros. Otherwise it means what it does in Python.
     """

@@ -70,6 +70,13 @@ def unlimited_recompiles() -> Any:
     return torch._dynamo.config.patch(recompile_limit=2**30, accumulated_recompile_limit=2**30)
 
 
+def replace_default(setting: str, value: Any) -> None:
+    """Set one of Dynamo's settings, unless the user has changed it."""
+    config: Any = torch._dynamo.config
+    if getattr(config, setting) == config._config[setting].default:
+        setattr(config, setting, value)
+
+
 def is_last_compile() -> bool:
     """Whether Dynamo will give up on this frame the next time that its guards fail."""
     compile_id = CompileContext.current_compile_id()

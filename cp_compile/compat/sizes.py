@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import sympy
 import torch
+from torch.utils._sympy.functions import CeilToInt, FloorToInt, RoundToInt, TruncToInt
 from torch.utils._sympy.interp import _run_sympy_handler
 from torch.utils._sympy.reference import PythonReferenceAnalysis
 
 assume = torch._check
+#: The functions that turn a float into a size. `apply_sympy` cannot run them on proxies.
+ROUNDINGS = {TruncToInt: math.trunc, FloorToInt: math.floor, CeilToInt: math.ceil, RoundToInt: round}
 
 
 def hint(size: Any) -> int:

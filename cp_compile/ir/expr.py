@@ -302,8 +302,8 @@ class Values:
             return torch.scalar_tensor(number, dtype=node.dtype, device=self.device)
         if node.op == "load":
             # Python's indexing would read the value of an index that has no dimensions, which a trace cannot.
-            operand, indices = self.operands[node.value], self.indices(node)
-            return (torch.ops.aten.index(operand, indices) if indices else operand).to(node.dtype)
+            indices = tuple(map(torch.atleast_1d, self.indices(node)))
+            return self.operands[node.value][indices].to(node.dtype)
         args = [self(arg) for arg in node.args]
         if node.op == "round":
             return args[0].to(getattr(torch, node.value)).to(node.dtype)

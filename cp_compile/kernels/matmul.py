@@ -188,6 +188,6 @@ class _Call:
         """Runs `function` on the tensors `own`, and on those that `variant` reads."""
         spans = {"b": area.batch, "h": heads, "r": area.rows, "c": area.columns, "_": ALL}
         for name in softmax.inputs(variant):
-            whole = self.inputs[name]
-            own[name] = whole[tuple(spans[axis] for axis in AXES[name])] if name in AXES else whole
+            full = self.inputs[name]
+            own[name] = full[tuple(spans[axis] for axis in AXES[name])] if name in AXES else full
         return run_fused(function, variant, own, AXES) if self.fused else function(variant, own)

@@ -36,7 +36,7 @@ class Variant(NamedTuple):
 
 
 def constants(scoring: Scoring, dtype: torch.dtype, device: torch.device) -> dict[str, Tensor]:
-    """The tensors that every rectangle reads whole. Numbers are among them, so that none is compiled in."""
+    """The tensors that every rectangle reads in full. Numbers are among them, so that none is compiled in."""
     tensors = {f"t{i}": x.detach() for i, x in enumerate(scoring.operands)}
     tensors |= {f"n{i}": torch.full((), n, device=device) for i, n in enumerate(scoring.scalars)}
     if scoring.seed is not None:

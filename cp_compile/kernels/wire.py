@@ -84,9 +84,9 @@ class Piece(NamedTuple):
     head: int = 0
     row: int = 0
 
-    def within(self, wholes: Sequence[Tensor]) -> list[Tensor]:
-        """The same box of `wholes`."""
-        box = list(wholes)
+    def within(self, buffers: Sequence[Tensor]) -> list[Tensor]:
+        """The same box of `buffers`."""
+        box = list(buffers)
         for dim, (start, size) in enumerate(zip((self.batch, self.head, self.row), self.tensors[0].shape)):
             if size < box[0].shape[dim]:
                 box = [x.narrow(dim, start, size) for x in box]

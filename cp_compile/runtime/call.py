@@ -107,7 +107,7 @@ class CompiledGraph:
         facts["module", ""] = module = fingerprint(first_checks)
         begins_step = state.checksums.begin_call((self.program, module), self.convention.takes_shards)
         compares_parameters = len(unchanged) < len(first_checks)  # which FSDP2 frees after the call
-        # Shards go on to another graph or to a gather, either of which verifies before anything whole is seen.
+        # Shards go on to another graph or to a gather, either of which verifies before a full tensor is seen.
         returns_only_shards = len(self.convention.shards) == self.convention.output_count
         is_urgent = begins_step or compares_parameters or not returns_only_shards
         return Agreement(self.group, facts, self.device, unchanged, writes, has_hooks, is_urgent)

@@ -31,7 +31,7 @@ untraced = torch.compiler.disable
 class LazyTensor(Tensor):
     """Aliases share `_contents`: a dataclass with the tensor `data`, which is the value itself once `is_materialized`.
 
-    Its `like` has the dtype, the device and the order in memory. Its `lent` is the checksum that the whole tensor had
+    Its `like` has the dtype, the device and the order in memory. Its `lent` is the checksum that the full tensor had
     when a view of it was first handed out.
     """
 
@@ -66,7 +66,7 @@ class LazyTensor(Tensor):
         raise NotImplementedError
 
     def _shortcut(self, op: Any, args: Any, kwargs: Any) -> Tensor | None:
-        """The result of an op that does not need the whole tensor."""
+        """The result of an op that does not need the full tensor."""
         return None
 
     def __tensor_flatten__(self) -> tuple[list[str], Any]:
@@ -77,7 +77,7 @@ class LazyTensor(Tensor):
         contents.data, contents.is_materialized = self._full(), True
 
     def _lend(self) -> Tensor:
-        """The whole tensor, for a view. Only a write makes it the value, since one rank alone may read."""
+        """The full tensor, for a view. Only a write makes it the value, since one rank alone may read."""
         contents, full_tensor = self._contents, self._full()
         if contents.lent is None and not contents.is_materialized:
             contents.lent = _checksum(full_tensor)

@@ -75,7 +75,7 @@ class _Logits(torch.autograd.Function):
 
 
 def postponed(head: LogitsOutput, hidden: Tensor, local: Tensor, weights: Sequence[Tensor]) -> Tensor:
-    """`local` is what the graph returned, and `hidden` the whole tensor that it stands for."""
+    """`local` is what the graph returned, and `hidden` the full tensor that it stands for."""
     if not isinstance(hidden, ShardedTensor) or hidden.sharded_dim == hidden.ndim - 1:
         return _compute(head, hidden, *weights)
     if is_faking():

@@ -1,4 +1,4 @@
-"""The tensor that a compiled graph returns in place of a whole activation."""
+"""The tensor that a compiled graph returns in place of a full activation."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ from cp_compile.runtime.lazy import LazyTensor, untraced
 aten = torch.ops.aten
 Tree = TypeVar("Tree")
 _GATHERED_ALONE = (
-    "used a sharded output as a whole tensor, and not all ranks did the same. Call cp_compile.full(output) on every "
+    "used a sharded output as a full tensor, and not all ranks did the same. Call cp_compile.full(output) on every "
     "rank first, or set outputs='full'. If the other ranks are only slow, raise gather_timeout."
 )
 
@@ -51,7 +51,7 @@ _gather_op = define(
 class Contents:
     """What a sharded tensor shares with its aliases."""
 
-    data: Tensor  # this rank's shard, or the whole tensor once `is_materialized`
+    data: Tensor  # this rank's shard, or the full tensor once `is_materialized`
     boundary: BoundaryShard
     group: Group
     identity: str  # the same on all ranks
@@ -254,7 +254,7 @@ def shard(x: Tensor, dim: int, mesh: Any = None) -> ShardedTensor:
 
 
 def full(tree: Tree) -> Tree:
-    """`tree` with a plain, whole tensor for each `ShardedTensor`. Call it on every rank."""
+    """`tree` with a plain, full tensor for each `ShardedTensor`. Call it on every rank."""
 
     def gathered(x: LazyTensor) -> Tensor:
         if isinstance(x, ShardedTensor) and not torch.compiler.is_compiling():

@@ -22,13 +22,13 @@ from cp_compile.passes.sharding.decisions import OpStrategy
 
 
 def take_shard(graph: Graph, placeholder: Node, boundary: BoundaryShard, group: Group) -> Size | None:
-    """Let `placeholder` be this rank's shard, while its readers go on seeing the whole tensor.
+    """Let `placeholder` be this rank's shard, while its readers go on seeing the full tensor.
 
     A shard does not tell the length of its sequence, and a piece that DDP cut from a graph may have no input
     that does. Then the length becomes a new last input, and is returned.
     """
-    whole, readers = value(placeholder), list(placeholder.users)
-    length = boundary.length(whole)
+    replicated, readers = value(placeholder), list(placeholder.users)
+    length = boundary.length(replicated)
     given = {
         as_sympy(value(node)) for node in graph.find_nodes(op="placeholder") if isinstance(value(node), torch.SymInt)
     }
@@ -38,7 +38,7 @@ def take_shard(graph: Graph, placeholder: Node, boundary: BoundaryShard, group: 
         name = f"{placeholder.name}_length"
         argument = extra_input(graph, name, length) if is_missing else build.sizes(length)
         restored = graph.call_function(ops.from_local, (placeholder, *boundary, argument, group.size, group.rank))
-    restored.meta["example_value"] = whole
+    restored.meta["example_value"] = replicated
     for reader in readers:
         reader.replace_input_with(placeholder, restored)
     return length if is_missing else None

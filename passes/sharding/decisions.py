@@ -76,9 +76,12 @@ class Sharding:
         return Layout.zigzag(length, self.group.size)
 
     def spread(self, length: Size) -> Layout | None:
-        """A layout of coarse units, such as rows of an image, if there is one for each rank."""
-        is_enough = length >= self.group.size if isinstance(as_sympy(length), int) else self.is_long(length)
-        return self.zigzag(length) if is_enough else None
+        """A layout of coarse units, such as rows of an image, if there is one for each rank.
+
+        A symbolic length needs two for each, since the shape environment specialises a size of 1.
+        """
+        fewest = self.group.size * (1 if isinstance(as_sympy(length), int) else 2)
+        return self.zigzag(length) if guard_or_false(length >= fewest) else None
 
     def has_empty_shard(self, layout: Layout) -> bool:
         return len(set(layout.owners)) < self.group.size

@@ -23,7 +23,7 @@ def _counter(build: Builder, size: Size, device: torch.device) -> Node:
 
 
 def index_random_numbers(graph: Graph, job: Job) -> None:
-    """Covers dropout. Other random ops have no rule: each rank draws the whole tensor, and keeps its part."""
+    """Covers dropout. Other random ops have no rule: each rank draws the full tensor, and keeps its part."""
     build = Builder(graph)
     for node in graph.find_nodes(op="call_function", target=aten.rand.default):
         fake = value(node)

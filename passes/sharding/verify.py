@@ -58,7 +58,8 @@ def verify_edges(
             placement = sharding.placement(old)
             is_part = placement is not None and new is local.get((old, placement))
             _require(not is_part, node, "an op that was not partitioned reads one rank's part")
-            _require(_type(value(new)) == _type(value(old)), node, "an operand has changed its shape")
+            keeps_shape = _type(value(new)) == _type(value(old)) or old.target is ops.probe  # which may give a shard
+            _require(keeps_shape, node, "an operand has changed its shape")
 
 
 def collective_sequence(graph: Graph) -> list[tuple[Any, ...]]:

@@ -1,13 +1,19 @@
 """Ranks that disagree all raise, and write no gradient."""
 
+import time
+from unittest import mock
+
 import pytest
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 from models import GPT, tokens
-from oracle import attend, check, cp, relative_error
+from oracle import attend, check, cp, qkv, relative_error
 from ranks import group
 
 import cp_compile
+from cp_compile.comm.group import Group
+from cp_compile.comm.heartbeat import INTERVAL
 
 
 def _disagree(what):
@@ -221,3 +227,22 @@ def test_dropout_differs_across_shards_and_keeps_generators_in_step(pool, name):
     assert 0.45 < kept.float().mean() < 0.55
     assert 0.45 < (kept[0] == kept[1]).float().mean() < 0.55
     assert next_first == next_second
+
+
+def _idle_store():
+    compiled, x, store = cp(attend), qkv(16)[0], group().get_group_store()
+    compiled(x).local.sum().backward()
+    heartbeat = Group.of(group()).state.heartbeat
+    dist.barrier(group())
+    time.sleep(4 * INTERVAL)  # until the questions from the compile have been answered
+    questions, keys = heartbeat.store.add("asked", 0), store.num_keys()
+    with mock.patch.object(heartbeat, "publish", wraps=heartbeat.publish) as answers:
+        for _ in range(20):
+            compiled(x).local.sum().backward()
+            time.sleep(INTERVAL / 2)
+    late = heartbeat.store.add("asked", 0) - questions  # only a rank that has waited long asks
+    assert answers.call_count <= late <= 2 and store.num_keys() <= keys + late
+
+
+def test_a_healthy_job_leaves_the_store_alone(pool):
+    pool.run(2, _idle_store)

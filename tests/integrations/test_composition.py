@@ -12,7 +12,7 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 import torch.nn.functional as F
 from models import GPT, tokens
-from oracle import assert_close, check, cp, recording
+from oracle import assert_close, attend, check, cp, qkv, recording
 from ranks import group
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
@@ -211,6 +211,7 @@ def _overlap():
         events.append("start")
         return noting("finish", begin(*args))
 
+    cp(attend)(qkv(16)[0])  # a group's first call makes a sum of its own, to connect
     begin, attention = cp_compile.comm.collectives.start_sum, cp_compile.attention.engine.Attention
     with (
         mock.patch("cp_compile.passes.communication.ordering.WORTH_HIDING", 1),

@@ -9,7 +9,7 @@ import torch
 from kernel_cases import DEVICE
 
 from cp_compile.comm import checksum
-from cp_compile.kernels import copies, total
+from cp_compile.kernels import accumulator, copies
 from cp_compile.kernels.accumulator import Accumulator
 from cp_compile.kernels.wire import Field, Packing, Payload, Piece, Record
 
@@ -58,7 +58,7 @@ def test_what_is_packed_comes_out_again(dtype):
 def random_terms(result):
     """Adds pieces and payloads to `result`, and returns a copy of each box."""
     boxes = []
-    for number in range(random.randint(0, 2 * total.PENDING)):
+    for number in range(random.randint(0, 2 * accumulator.PENDING)):
         if random.random() < 0.4:
             term = payload_of(result.fields, [(span(SHAPE[2]), span(SHAPE[1])) for _ in range(3)])
             pieces = list(term.packing.pieces(term.message))

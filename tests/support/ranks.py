@@ -44,7 +44,8 @@ def noting_collectives():
     found, run = {}, pipeline.run_after_autograd
 
     def noted(graph, job, until=None):
-        ops = tuple(str(node.target) for node in graph.nodes if is_tensor(node) and node.op == "call_function")
+        calls = [node for node in graph.nodes if is_tensor(node) and node.op == "call_function"]
+        ops = tuple((str(node.target), value(node).dtype) for node in calls)
         seeds = [node for node in graph.nodes if rule_for(node).seed and node.target is not to_local]
         shapes = tuple(tuple(map(hint, tree_leaves(value(node))[0].shape)) for node in seeds)
         specs = tuple(x for node in seeds for x in node.args if isinstance(x, str))

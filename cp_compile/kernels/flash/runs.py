@@ -40,10 +40,10 @@ def list_runs(
     """
     outer, inner = torch.tensor(outer_borders, device="cpu"), torch.tensor(inner_borders, device="cpu")
     order = kinds.count_nonzero((0, 2)).argsort(descending=True, stable=True)
-    kinds, whole = kinds[:, order], inner.diff() == TILE
-    plain = (kinds == Kind.FULL) & whole
+    kinds, is_long = kinds[:, order], inner.diff() == TILE
+    plain = (kinds == Kind.FULL) & is_long
     member = torch.stack([plain, (kinds != Kind.EMPTY) & ~plain], 2)
-    joined = member[..., :-1] & member[..., 1:] & whole[:-1]
+    joined = member[..., :-1] & member[..., 1:] & is_long[:-1]
     first, last = member & ~pad(joined, (1, 0)), member & ~pad(joined, (0, 1))
     blocks = torch.stack([outer[order], outer[order + 1]], 1)
     bounds = torch.stack([inner[first.nonzero()[:, -1]], inner[last.nonzero()[:, -1] + 1]], 1)

@@ -120,8 +120,8 @@ def _slice_scatter(node: Node, offer: Offer, sharding: Sharding) -> OpStrategy |
     def emit(build: Builder, operands: list[Node]) -> Node:
         return build(aten.slice_scatter.default, *operands, shard.dim, first, last)
 
-    whole = Shard(shard.dim, layout)
-    return OpStrategy([whole, Shard(shard.dim, layout.cut(start, start + written))], [whole], emit)
+    target = Shard(shard.dim, layout)
+    return OpStrategy([target, Shard(shard.dim, layout.cut(start, start + written))], [target], emit)
 
 
 @rule(aten.cat)

@@ -99,7 +99,7 @@ def _scan(node: Node, offer: Offer, sharding: Sharding) -> OpStrategy | None:
     if shard.dim != arguments(node)["dim"] % result.ndim:
         return along_dim(node, offer, sharding)
     if not shard.is_plain or (offer.is_result and not result.is_floating_point()):
-        return None  # positions counted from whole integers are cheaper whole
+        return None  # positions counted from replicated integers are cheaper replicated
 
     def emit(build: ShardBuilder, operands: list[Node]) -> Node:
         return build.collective(ops.scan, build.cast(operands[0], result.dtype), shard.encode(), packet(node).__name__)

@@ -30,7 +30,7 @@ def _reinterpret(node: Node, named: dict[str, Any]) -> Factors:
 
 
 def _exact_quotient(a: Size, b: Size) -> Size | None:
-    """``a / b`` if it is whole at every length."""
+    """``a / b`` if it is an integer at every length."""
     ratio = sympy.sympify(as_sympy(a)) / as_sympy(b)
     if ratio.is_integer or sympy.cancel(ratio).is_integer:
         return int(ratio) if ratio.is_number else a // b
