@@ -1,7 +1,5 @@
 """``@context_parallel``: settings for one region of a model."""
 
-from __future__ import annotations
-
 import functools
 import types
 from collections.abc import Callable

@@ -1,7 +1,5 @@
 """Which tensors of a Dynamo graph share storage, or are written to. Such a graph is not functional."""
 
-from __future__ import annotations
-
 import collections
 
 import torch

@@ -1,7 +1,5 @@
 """Hands a graph to AOTAutograd and Inductor, with our passes on the joint graph between them."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import hashlib

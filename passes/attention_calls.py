@@ -1,7 +1,5 @@
 """Finds the attention ops of a joint graph, and pairs each forward node with its backward nodes."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 
 from torch.fx import Graph, Node

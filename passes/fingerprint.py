@@ -1,7 +1,5 @@
 """Hashes a Dynamo graph with the settings that shape its compiled code, for the ranks to compare."""
 
-from __future__ import annotations
-
 import re
 
 import torch

@@ -1,7 +1,5 @@
 """Decides in which form a graph takes each input. AOTAutograd never sees our tensor subclasses."""
 
-from __future__ import annotations
-
 import torch
 from torch.fx import Graph, Node
 

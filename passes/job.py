@@ -1,7 +1,5 @@
 """What the passes share while one Dynamo graph compiles."""
 
-from __future__ import annotations
-
 import dataclasses
 from collections.abc import Mapping
 from dataclasses import dataclass, field

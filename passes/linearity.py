@@ -1,7 +1,5 @@
 """Whether an op is linear in those of its operands that vary."""
 
-from __future__ import annotations
-
 import operator
 from collections.abc import Collection
 from typing import Any

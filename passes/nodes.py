@@ -1,7 +1,5 @@
 """Reads FX nodes, in Dynamo's graphs and in ATen graphs alike."""
 
-from __future__ import annotations
-
 import operator
 import re
 from collections.abc import Iterable, Sequence

@@ -1,7 +1,5 @@
 """Every pass, in order: on Dynamo's graph, and then on AOTAutograd's joint graph of forward and backward."""
 
-from __future__ import annotations
-
 import logging
 from collections.abc import Callable
 from typing import NamedTuple

@@ -1,7 +1,5 @@
 """Tells the user of work that is not divided among the ranks."""
 
-from __future__ import annotations
-
 import warnings
 
 from torch.fx import Graph

@@ -66,7 +66,8 @@ def test_a_path_under_a_mask(pool, path, name):
 
 def _long_padded_batch():
     ids, mask = tokens(2500), (torch.arange(2500) < torch.tensor([[2500], [2000]])).long()
-    with mock.patch.object(cpu_race, "winner", return_value=cpu_race.onednn_tiles), used(matmul, "run_fused"):
+    wins = mock.patch.object(cpu_race, "winner", return_value=cpu_race.onednn_tiles)
+    with wins, mock.patch.object(matmul, "FUSE_FROM", 0), used(matmul, "run_fused"):
         check(causal_lm(num_hidden_layers=1), kwargs={"input_ids": ids, "attention_mask": mask, "labels": ids})
 
 

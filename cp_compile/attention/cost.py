@@ -1,7 +1,5 @@
 """What a schedule sends, holds and takes, and so which one to run. It reads global values only."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Brings the data behind a mask to the host, where plans are made. All layers of a step share one reading."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 

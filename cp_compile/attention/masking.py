@@ -5,8 +5,6 @@ Programs mask in two ways. A score of -inf hides a key outright. A huge negative
 throughout attends to all its keys. Both let tiles be skipped, the second only outside such rows.
 """
 
-from __future__ import annotations
-
 import functools
 import math
 from dataclasses import dataclass

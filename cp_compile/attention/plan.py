@@ -1,7 +1,5 @@
 """From a mask and a layout to the pairings of one rank. Every rank derives the same plan, without talking."""
 
-from __future__ import annotations
-
 import dataclasses
 import functools
 import math

@@ -1,7 +1,5 @@
 """Rows whose scores are all hugely negative, such as those of left padding under ``finfo.min``. See `masking`."""
 
-from __future__ import annotations
-
 import dataclasses
 
 import torch

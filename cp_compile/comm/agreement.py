@@ -4,8 +4,6 @@ What the hosts know, such as programs and shapes, they compare without their dev
 summed there, and compared by `verify` once the work that reads them is queued.
 """
 
-from __future__ import annotations
-
 import hashlib
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple

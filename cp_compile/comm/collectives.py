@@ -1,7 +1,5 @@
 """Communication within one context-parallel group. The same calls serve gloo and NCCL."""
 
-from __future__ import annotations
-
 import io
 import math
 import pickle

@@ -3,8 +3,6 @@
 That thread blocks until it is asked, so the store hears nothing from a job in which no rank waits long.
 """
 
-from __future__ import annotations
-
 import atexit
 import contextlib
 import functools

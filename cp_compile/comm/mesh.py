@@ -1,7 +1,5 @@
 """From the ``mesh`` setting to a group of ranks."""
 
-from __future__ import annotations
-
 import os
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Collectives for ops that read along the sequence: look-ups by index, halos and scans."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 
 import torch

@@ -1,7 +1,5 @@
 """What a process keeps from call to call, in one object for each process group."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import threading

@@ -1,7 +1,5 @@
 """Copies between the host and a device that leave the device's queue running."""
 
-from __future__ import annotations
-
 import functools
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any

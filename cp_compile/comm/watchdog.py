@@ -1,7 +1,5 @@
 """Every wait for other ranks. None lasts for ever, and one that fails says which rank is to blame."""
 
-from __future__ import annotations
-
 import collections
 import contextlib
 import time

@@ -1,7 +1,5 @@
 """AOTAutograd: the joint graph of forward and backward, and its min-cut partitioner."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch

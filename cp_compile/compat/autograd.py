@@ -1,7 +1,5 @@
 """The autograd engine: which pass is running, and how."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Sequence
 from typing import Any

@@ -1,7 +1,5 @@
 """The records that DDP and FSDP2 keep of their parameters."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from typing import Any
 

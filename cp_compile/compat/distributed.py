@@ -1,7 +1,5 @@
 """Process groups, device meshes and pipelining."""
 
-from __future__ import annotations
-
 import contextlib
 import sys
 from collections.abc import Callable, Sequence

@@ -1,7 +1,5 @@
 """Inductor: its entry points, options and lowerings."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable
 from typing import Any

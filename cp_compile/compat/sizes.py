@@ -1,7 +1,5 @@
 """Symbolic sizes."""
 
-from __future__ import annotations
-
 import math
 from typing import Any
 

@@ -1,7 +1,5 @@
 """``explain``: the plan for any number of ranks, made in one process with no activations."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any

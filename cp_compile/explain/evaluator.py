@@ -1,7 +1,5 @@
 """Computes the few real values that a dry run needs, such as those behind a mask."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Sequence
 from typing import Any

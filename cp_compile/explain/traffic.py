@@ -1,7 +1,5 @@
 """Counts the bytes that a partitioned graph's collectives send."""
 
-from __future__ import annotations
-
 import math
 
 import numpy as np

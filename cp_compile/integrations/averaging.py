@@ -3,8 +3,6 @@
 A graph then gives each rank P times its own share, so that the mean over the group is the gradient.
 """
 
-from __future__ import annotations
-
 import functools
 import weakref
 from collections.abc import Callable, Sequence

@@ -1,7 +1,5 @@
 """The device meshes and samplers that data parallelism needs beside context parallelism."""
 
-from __future__ import annotations
-
 import itertools
 from typing import Any
 

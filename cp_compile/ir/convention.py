@@ -3,8 +3,6 @@
 The passes before autograd fill it in, and the run time follows it at every call.
 """
 
-from __future__ import annotations
-
 import enum
 from collections.abc import Sequence
 from dataclasses import dataclass, field

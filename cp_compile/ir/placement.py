@@ -1,7 +1,5 @@
 """How the ranks hold a tensor, as in DTensor: replicated, sharded or partial."""
 
-from __future__ import annotations
-
 from typing import NamedTuple, TypeGuard
 
 from cp_compile.ir.layout import Shard

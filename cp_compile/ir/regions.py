@@ -1,7 +1,5 @@
 """How a decorator's options reach the backend: on the graph's nodes, or around the call of the graph."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from contextvars import ContextVar
 from types import MappingProxyType

@@ -1,7 +1,5 @@
 """Compares sizes that may be symbolic, without adding guards."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 

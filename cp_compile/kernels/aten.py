@@ -1,7 +1,5 @@
 """PyTorch's fused attention ops, run on the few large rectangles that cover the tiles."""
 
-from __future__ import annotations
-
 import itertools
 import math
 import sys

@@ -3,8 +3,6 @@
 That op multiplies with MKL, which leaves the widest vectors of some processors unused.
 """
 
-from __future__ import annotations
-
 import functools
 import timeit
 from collections.abc import Callable

@@ -1,7 +1,5 @@
 """PyTorch's cuDNN and flash attention ops, and when each is worth using. They take no mask but the causal one."""
 
-from __future__ import annotations
-
 import collections
 import functools
 from collections.abc import Hashable, Sequence

@@ -4,8 +4,6 @@ Dynamo would specialise on sizes of 1 and on strides, and charge each variant to
 limit. Here the caller names the axes, and one compile serves every size.
 """
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any

@@ -5,8 +5,6 @@ The last stride of each is 1; the other strides are free, and may be 0. ``lse`` 
 natural logarithm, in float32 (float64 for float64 inputs).
 """
 
-from __future__ import annotations
-
 import enum
 import functools
 from collections.abc import Mapping, Sequence

@@ -3,8 +3,6 @@
 Like tiles are joined into rectangles, and each rectangle is done a few heads at a time, in lse's dtype.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator, Sequence
 

@@ -1,7 +1,5 @@
 """Covers the tiles that have work with few rectangles, each of which is one call of a dense kernel."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple

@@ -3,8 +3,6 @@
 Each takes a `Variant` and named tensors, and writes its results over the tensors `score` and `grad`.
 """
 
-from __future__ import annotations
-
 import functools
 import math
 from collections.abc import Mapping, Sequence

@@ -9,8 +9,6 @@ of a kind, which says how the subgraph's outputs for the chunks combine:
 - ``"product"``: two outputs a and b, with ``a.T @ b`` added up.
 """
 
-from __future__ import annotations
-
 import functools
 import itertools
 import math

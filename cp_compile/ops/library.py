@@ -1,7 +1,5 @@
 """Defines custom ops in the ``cp_compile`` namespace."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any
 

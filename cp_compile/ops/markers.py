@@ -3,8 +3,6 @@
 `to_local` and `from_local` give AOTAutograd local shapes at the boundary of a graph whose inside has global ones.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any
 

@@ -1,7 +1,5 @@
 """A weight's value at one moment, kept without a copy for as long as nothing is about to change it."""
 
-from __future__ import annotations
-
 import weakref
 from typing import Any
 

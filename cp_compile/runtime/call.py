@@ -1,7 +1,5 @@
 """What runs around a compiled graph at every call."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any

@@ -1,7 +1,5 @@
 """What the tensors that pass between graphs share: each becomes a plain one when anything else reads it."""
 
-from __future__ import annotations
-
 import copy
 import itertools
 from typing import Any

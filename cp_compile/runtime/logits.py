@@ -1,7 +1,5 @@
 """Logits that a graph returns beside their loss. They are computed only if somebody reads them."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any

@@ -1,7 +1,5 @@
 """Turns every spelling of attention in a Dynamo graph into our op, before autograd decomposes it."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 
 import torch

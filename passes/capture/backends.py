@@ -1,7 +1,5 @@
 """Notes on each node what ``sdpa_kernel`` allows there. The backward pass runs outside that context."""
 
-from __future__ import annotations
-
 from torch.fx import Graph, GraphModule, Node
 
 from cp_compile.compat.dynamo import SETS_SDPA_BACKENDS

@@ -1,7 +1,5 @@
 """SDPA on DTensors, as under tensor parallelism: each rank attends with its own heads or samples."""
 
-from __future__ import annotations
-
 import dataclasses
 
 import torch

@@ -1,7 +1,5 @@
 """``flex_attention``: its score and mask functions are expressions already."""
 
-from __future__ import annotations
-
 import functools
 import math
 from collections.abc import Sequence

@@ -4,8 +4,6 @@ Dynamo keeps each as one node, with the attention inside it. ``masked_scatter`` 
 while it is still plain that its mask picks whole tokens.
 """
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable
 from typing import Any

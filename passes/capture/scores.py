@@ -4,8 +4,6 @@ Whatever carries a gradient must be lifted here, before autograd gives it a squa
 is left as an operand, for the pass that lifts masks from the simpler joint graph.
 """
 
-from __future__ import annotations
-
 import operator
 from collections.abc import Callable, Container
 from typing import Any

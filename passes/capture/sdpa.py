@@ -1,7 +1,5 @@
 """``scaled_dot_product_attention`` and ``varlen_attn``."""
 
-from __future__ import annotations
-
 import math
 
 import torch

@@ -1,7 +1,5 @@
 """What all spellings of attention share: bringing q, k and v to ``(B, H, S, D)`` and calling our op."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass

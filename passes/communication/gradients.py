@@ -1,7 +1,5 @@
 """The sums of gradients over the ranks: left to a later average, or hidden behind the rest of the backward pass."""
 
-from __future__ import annotations
-
 from collections.abc import Collection
 
 from torch.fx import Graph, Node

@@ -1,7 +1,5 @@
 """Puts the collectives in one order on every rank, and lets neighbours share a message."""
 
-from __future__ import annotations
-
 import operator
 
 from torch.fx import Graph, Node

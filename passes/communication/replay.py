@@ -1,7 +1,5 @@
 """Lets CUDA graphs capture attention and the collectives, wherever the host has nothing to decide."""
 
-from __future__ import annotations
-
 from torch.fx import Graph, Node
 
 from cp_compile.attention import masking

@@ -1,7 +1,5 @@
 """Keeps a mask a formula where it crosses from one Dynamo graph to the next, as under DDP and FSDP2."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import torch

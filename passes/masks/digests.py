@@ -1,7 +1,5 @@
 """Has the host read each mask's data once, as early as the graph allows."""
 
-from __future__ import annotations
-
 import operator
 from collections.abc import Sequence
 from typing import Any

@@ -1,7 +1,5 @@
 """Folds the ops that build attention's masks and biases into its score function."""
 
-from __future__ import annotations
-
 import dataclasses
 
 from torch.fx import Graph, Node

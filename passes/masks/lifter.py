@@ -1,7 +1,5 @@
 """Turns the ops that would fill a tensor into an expression for one of its entries."""
 
-from __future__ import annotations
-
 import functools
 import math
 from collections.abc import Callable, Sequence

@@ -4,8 +4,6 @@ Where the loss is one number, the forward pass also works out the head's gradien
 and the backward pass scales them. Otherwise the backward pass computes the logits again.
 """
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import itertools

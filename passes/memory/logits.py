@@ -1,7 +1,5 @@
 """Finds a language model's head, and the values after it that are as wide as its vocabulary."""
 
-from __future__ import annotations
-
 import math
 
 import torch

@@ -1,7 +1,5 @@
 """Copies the ops on a head's logits into an FX subgraph over matrices with a row for each token. See `ops.by_rows`."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple

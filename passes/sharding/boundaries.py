@@ -1,7 +1,5 @@
 """Marks where a Dynamo graph takes and returns shards."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from contextlib import contextmanager
 

@@ -1,7 +1,5 @@
 """Rewrites ops that have no sharding rule into ones that do."""
 
-from __future__ import annotations
-
 import itertools
 import math
 from collections.abc import Callable

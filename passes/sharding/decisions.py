@@ -1,7 +1,5 @@
 """What propagation has decided so far: a strategy for each node that does not run replicated."""
 
-from __future__ import annotations
-
 import itertools
 import operator
 from collections.abc import Callable, Sequence

@@ -1,7 +1,5 @@
 """The einsum-like notation in which most sharding rules are written."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
 

@@ -1,7 +1,5 @@
 """Finds the gathers that the program's own structure does not call for."""
 
-from __future__ import annotations
-
 from typing import NamedTuple
 
 from torch.fx import Graph, Node

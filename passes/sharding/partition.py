@@ -1,7 +1,5 @@
 """Rewrites a graph to one rank's shapes, and inserts the collectives that its placements call for."""
 
-from __future__ import annotations
-
 import operator
 from typing import Any
 

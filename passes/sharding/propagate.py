@@ -1,7 +1,5 @@
 """Spreads sequence axes from the ops that name one to every op that can follow. It knows ops only by their rules."""
 
-from __future__ import annotations
-
 import logging
 import math
 import operator

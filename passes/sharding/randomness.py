@@ -1,7 +1,5 @@
 """Makes random tensors a function of global position, so that they can be sharded like any other."""
 
-from __future__ import annotations
-
 import torch
 from torch.fx import Graph, Node
 

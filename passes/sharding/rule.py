@@ -1,7 +1,5 @@
 """What a sharding rule is, and the table of them. Propagation knows an op only by its rule."""
 
-from __future__ import annotations
-
 import dataclasses
 from collections.abc import Callable
 from dataclasses import dataclass

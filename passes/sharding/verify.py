@@ -1,7 +1,5 @@
 """Checks what partitioning must leave true. A failure here is our own fault, found before it gives a wrong number."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from typing import Any
 

@@ -1,7 +1,5 @@
 """The sharding rules, by family of ops. Importing a family enters its rules in the table."""
 
-from __future__ import annotations
-
 import dataclasses
 
 import torch

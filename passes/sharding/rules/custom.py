@@ -1,7 +1,5 @@
 """Rules that users write for their own ops."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from cp_compile.passes.sharding import factors

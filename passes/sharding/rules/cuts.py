@@ -1,7 +1,5 @@
 """The rules of ops that cut a sequence or join sequences. They derive a layout and move nothing."""
 
-from __future__ import annotations
-
 import itertools
 import operator
 from collections.abc import Sequence

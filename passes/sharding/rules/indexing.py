@@ -1,7 +1,5 @@
 """The rules of ops that index, sort, pad or repeat along dimensions other than the sharded one."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch

@@ -4,8 +4,6 @@ The indices are integers, which every rank has in full. The activations move onl
 These rules come last, once the rest of the graph has said how it wants their results.
 """
 
-from __future__ import annotations
-
 import math
 from typing import Any
 

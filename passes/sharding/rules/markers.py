@@ -1,7 +1,5 @@
 """The rules of the marker ops, which name a sequence where no attention does."""
 
-from __future__ import annotations
-
 from torch.fx import Node
 
 from cp_compile import ops

@@ -1,7 +1,5 @@
 """The rules of ops that work entry by entry. Any op with ATen's tag ``pointwise`` is one."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from torch.fx import Node

@@ -1,7 +1,5 @@
 """The rules of matrix products."""
 
-from __future__ import annotations
-
 import torch
 from torch.fx import Node
 

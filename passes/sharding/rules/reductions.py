@@ -1,7 +1,5 @@
 """The rules of reductions and scans."""
 
-from __future__ import annotations
-
 import math
 from typing import Any
 

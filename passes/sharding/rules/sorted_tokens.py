@@ -3,8 +3,6 @@
 ``x[order // k]``, for the `order` of a sort, takes each token k times. So each rank can take its own.
 """
 
-from __future__ import annotations
-
 import operator
 from dataclasses import dataclass
 from typing import Any

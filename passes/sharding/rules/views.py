@@ -1,7 +1,5 @@
 """The rules of permutations and reshapes, through which the sequence may merge with other dimensions."""
 
-from __future__ import annotations
-
 import math
 from typing import Any
 
