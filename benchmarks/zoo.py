@@ -16,14 +16,12 @@ import harness
 import torch
 import torch.distributed as dist
 from architectures import ARCHITECTURES
-from torch.utils._pytree import tree_leaves, tree_map_only
-from torch.utils.flop_counter import flop_registry
+from torch.utils._pytree import tree_leaves
 
 import cp_compile
 from cp_compile.attention.engine import Attention
-from cp_compile.compat.sizes import hint
 from cp_compile.passes import pipeline
-from cp_compile.passes.nodes import packet, value, values
+from cp_compile.passes.flops import node_flops
 
 #: The rows and the length of each batch.
 TRAINING, EVALUATION, IN_BFLOAT16 = [(4, 181), (3, 150), (2, 167)], (3, 131), (2, 142)
@@ -47,19 +45,7 @@ def step(model, batch):
 
 
 def graph_flops(graph):
-    def sized(x):
-        x = tree_map_only(torch.Tensor, lambda x: torch.empty(list(map(hint, x.shape)), device="meta"), x)
-        return tree_map_only(torch.SymInt, hint, x)
-
-    total = 0
-    for node in graph.nodes:
-        if "grouped_mm" in str(node.target):
-            rows, weights = sized(values(node.args[:2]))
-            total += 2 * math.prod(rows.shape) * weights.shape[-1] * len(tree_leaves(value(node)))
-        elif packet(node) in flop_registry:
-            args, kwargs, result = sized([list(values(node.args)), dict(values(node.kwargs)), value(node)])
-            total += flop_registry[packet(node)](*args, out_val=result, **kwargs)
-    return total
+    return sum(map(node_flops, graph.nodes))
 
 
 @contextlib.contextmanager

@@ -15,13 +15,13 @@ from cp_compile.comm.mesh import find_group
 from cp_compile.comm.state import start_heartbeat
 from cp_compile.compat.autograd import in_backward
 from cp_compile.compat.dynamo import is_compiling_autograd, recompile_unless, replace_default
-from cp_compile.compat.inductor import inductor_config, inductor_options
 from cp_compile.integrations import averaging
 from cp_compile.kernels.choice import sdpa_backends
-from cp_compile.options import is_ours, parse, resolve, unknown_option
+from cp_compile.options import resolve, split_options
 from cp_compile.passes import aot, pipeline
 from cp_compile.passes.job import Job, settings_for
 from cp_compile.passes.sharding.rules.custom import EQUATIONS
+from cp_compile.runtime.activity import Flops
 from cp_compile.runtime.call import CompiledGraph
 
 #: Past its limit Dynamo runs a function eagerly, and so unsharded. Its own, 8, is soon reached after a graph break,
@@ -30,6 +30,8 @@ RECOMPILE_LIMIT = 64
 
 # torch.compile has just looked us up. From here on, a rank that Dynamo keeps busy can say so.
 start_heartbeat()
+# Dynamo would skip a checkpoint whose body has side effects, as transformers' layers do, and all within it.
+replace_default("skip_fwd_side_effects_in_bwd_under_checkpoint", True)
 
 
 def backend(
@@ -45,7 +47,7 @@ def backend(
             "cp_compile: the backward pass is compiled together with the forward pass, which rules out compiled "
             "autograd. Set torch._dynamo.config.compiled_autograd = False."
         )
-    ours, theirs = _split_options(mode, options or {})
+    ours, theirs = split_options(mode, options or {})
     settings = settings_for(module, ours)
     group, ranks_per_node = find_group(settings.mesh)
     start_heartbeat()
@@ -61,8 +63,9 @@ def backend(
     if not job.is_parallel and job.convention.is_dynamos:
         return compiled
     group = group if job.is_parallel else Group()
+    work = (job.flops or Flops()).on_one_rank(group.size)
     return CompiledGraph(
-        compiled, job.convention, group, job.device, job.program, settings, job.replays, averaging.averaged
+        compiled, job.convention, group, job.device, job.program, settings, job.replays, averaging.averaged, work
     )
 
 
@@ -86,13 +89,3 @@ def _compile(job: Job, inductors_options: dict[str, Any]) -> Callable[..., Any]:
         return aot.without_inductor(job.module, job.inputs, run_passes)
     key = job.group, settings.strict, settings.chunk_logits, job.convention.averaged, job.replays, EQUATIONS
     return aot.with_inductor(job.module, job.inputs, run_passes, repr(key), inductors_options)
-
-
-def _split_options(mode: str | None, options: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
-    """Ours, and Inductor's."""
-    ours = {name: x for name, x in options.items() if is_ours(name)}
-    theirs = {name: x for name, x in options.items() if name not in ours}
-    for name in theirs:
-        if name.replace("-", "_") not in (known := inductor_config.get_config_copy()):
-            raise ValueError(unknown_option(name, known))
-    return parse(ours), inductor_options(mode, theirs)

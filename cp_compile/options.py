@@ -15,6 +15,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
+from cp_compile.compat.inductor import inductor_config, inductor_options
 from cp_compile.ir import regions
 from cp_compile.ir.spec import Machine
 
@@ -176,3 +177,13 @@ def ambient() -> dict[str, Any]:
 def resolve(options: Mapping[str, Any]) -> Settings:
     """The settings in force under parsed `options`, where the caller stands."""
     return Settings(**ambient() | dict(options) | dict(regions.enclosing.get()))
+
+
+def split_options(mode: str | None, options: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Ours, and Inductor's."""
+    ours = {name: x for name, x in options.items() if is_ours(name)}
+    theirs = {name: x for name, x in options.items() if name not in ours}
+    for name in theirs:
+        if name.replace("-", "_") not in (known := inductor_config.get_config_copy()):
+            raise ValueError(unknown_option(name, known))
+    return parse(ours), inductor_options(mode, theirs)

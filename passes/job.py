@@ -16,6 +16,7 @@ from cp_compile.options import Settings
 from cp_compile.passes.nodes import all_nodes, device_of
 from cp_compile.passes.sharding.decisions import Sharding
 from cp_compile.passes.sharding.fallbacks import Fallback
+from cp_compile.runtime.activity import Flops
 
 
 @dataclass
@@ -44,6 +45,7 @@ class Job:
     sharded_outputs: dict[int, BoundaryShard] = field(default_factory=dict)
     #: The same on all ranks that run the same program.
     program: int = 0
+    flops: Flops | None = None
     fallbacks: list[Fallback] = field(default_factory=list)
 
     def __post_init__(self) -> None:

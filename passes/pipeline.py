@@ -14,6 +14,7 @@ from cp_compile.passes.communication.gradients import defer_sums, overlap_sums, 
 from cp_compile.passes.communication.ordering import bucket_reductions, chain_collectives
 from cp_compile.passes.communication.replay import allow_replay
 from cp_compile.passes.fingerprint import hash_program
+from cp_compile.passes.flops import count_flops
 from cp_compile.passes.inputs import take_inputs
 from cp_compile.passes.job import Job
 from cp_compile.passes.masks.crossing import return_formulas
@@ -21,7 +22,7 @@ from cp_compile.passes.masks.digests import share_digests
 from cp_compile.passes.masks.lift import lift_masks
 from cp_compile.passes.memory.chunking import chunk_logits
 from cp_compile.passes.memory.heads import hoist_slices, postpone_logits
-from cp_compile.passes.reports import report_fallbacks, warn_if_sharding_stops
+from cp_compile.passes.reports import report_fallbacks, report_skipped_attention, warn_if_sharding_stops
 from cp_compile.passes.sharding.boundaries import classify_outputs, keep_outputs_sharded, probed_outputs, return_shards
 from cp_compile.passes.sharding.canonical import canonicalize
 from cp_compile.passes.sharding.partition import partition
@@ -60,6 +61,7 @@ def _chunks_in_parallel(job: Job) -> bool:
 DYNAMO, JOINT = False, True
 PASSES = [
     Pass(DYNAMO, note_sdpa_backends, lambda job: job.device.type == "cuda"),
+    Pass(DYNAMO, report_skipped_attention, _has_peers),
     Pass(DYNAMO, capture),
     Pass(DYNAMO, take_inputs),
     Pass(DYNAMO, classify_outputs),
@@ -75,6 +77,7 @@ PASSES = [
     Pass(JOINT, index_random_numbers, _has_peers),
     Pass(JOINT, propagate, _has_peers),
     Pass(JOINT, keep_outputs_sharded, _has_peers),
+    Pass(JOINT, count_flops),
     Pass(JOINT, report_fallbacks, _has_peers),
     Pass(JOINT, partition, _has_peers),
     Pass(JOINT, share_digests),

@@ -5,35 +5,32 @@ import warnings
 from torch.fx import Graph
 
 from cp_compile.comm.state import process_state
+from cp_compile.compat.autograd import follows_eager_attention
 from cp_compile.compat.dynamo import is_last_compile
-from cp_compile.errors import FallbackError, ShardingWarning
+from cp_compile.errors import FallbackError, ShardingWarning, users_line
 from cp_compile.passes.job import Job
 from cp_compile.passes.nodes import all_nodes, name_of, source_line
 from cp_compile.passes.sharding.fallbacks import find_fallbacks
 
-_HEAVY = (
-    "linear",
-    "matmul",
-    "bmm",
-    "einsum",
-    "addmm",
-    "conv1d",
-    "conv2d",
-    "conv3d",
-    "flex_attention",
-    "scaled_dot_product_attention",
-)
+_HEAVY: tuple[str, ...] = ("linear", "matmul", "bmm", "einsum", "addmm", "conv1d", "conv2d", "conv3d")
+_HEAVY += ("flex_attention", "scaled_dot_product_attention")
 
 
 class Warned(set[str]):
     """The warnings that this process has given."""
 
 
-def _warn_once(message: str, key: str | None = None) -> None:
+def warn_once(message: str, key: str | None = None) -> None:
     warned = process_state.part(Warned)
     if (key or message) not in warned:
         warned.add(key or message)
         warnings.warn(f"cp_compile: {message}", ShardingWarning, stacklevel=2)
+
+
+def report(message: str, is_strict: bool, key: str | None = None) -> None:
+    if is_strict:
+        raise FallbackError(f"cp_compile: {message} Set strict=False to allow that.")
+    warn_once(f"{message} The result is right, but costs time and memory.", key)
 
 
 def report_fallbacks(graph: Graph, job: Job) -> None:
@@ -43,22 +40,32 @@ def report_fallbacks(graph: Graph, job: Job) -> None:
             f"{fallback.op} at {fallback.source} has no sharding rule along the sequence, "
             "so its input is gathered and every rank does all of its work."
         )
-        if job.settings.strict if fallback.strict is None else fallback.strict:
-            raise FallbackError(f"cp_compile: {message} Set strict=False to allow that.")
-        _warn_once(f"{message} The result is right, but costs time and memory.", key=fallback.source)
+        report(message, job.settings.strict if fallback.strict is None else fallback.strict, fallback.source)
+
+
+def report_skipped_attention(_: Graph, job: Job) -> None:
+    """Dynamo never tells of code that it skips, but autograd's record behind the graph's inputs does."""
+    if not job.is_dry_run and follows_eager_attention(job.inputs):
+        report(
+            f"attention ran outside the compiled graphs, ahead of {users_line()}, so every rank did all of its work. "
+            "If Dynamo skips a checkpoint around it, call cp_compile.prepare(model) in the place of torch.compile. "
+            "cp_compile.measure() names the lines.",
+            job.settings.strict,
+            key="skipped attention",
+        )
 
 
 def warn_if_sharding_stops(_: Graph, job: Job) -> None:
     heavy = (node for node in all_nodes(job.module) if name_of(node) in _HEAVY)
     if not job.is_parallel and (node := next(heavy, None)):
-        _warn_once(
+        warn_once(
             f"found no attention to shard and no sharded input in the graph around {source_line(node)}, so every "
             "rank does all of its work. If a graph break cuts it off from the attention, remove the break. If "
             "Dynamo skips a checkpoint around the attention, see docs/composing.md. Otherwise name the sequence with "
             "cp_compile.shard(x, dim)."
         )
     if job.is_parallel and is_last_compile():
-        _warn_once(
+        warn_once(
             "this function has reached Dynamo's recompile limit. A call that needs one more compile will run "
             "unsharded on every rank. See why it recompiles with TORCH_LOGS=recompiles, or raise "
             "torch._dynamo.config.recompile_limit."

@@ -4,6 +4,7 @@ import os
 import pytest
 import torch
 
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # read when triton is imported, here and in the ranks
 

@@ -24,12 +24,22 @@ def _run(program):
         assert {plan.call.group.size for plan in record.attention} == {group().size()}
 
 
+def _run_tail_eagerly(program):
+    """After its first attention, or after half of its lines."""
+    cut = len(program.steps) // 2 * (len(program.outputs) % 2)
+    if program.steps:
+        mixed = program.with_eager_tail(lambda head: cp(head, fullgraph=False, dynamic=False, strict=False), cut)
+        for inputs in program.calls():
+            assert_close(results(mixed, inputs), results(program.function(), inputs), 1e-9)
+
+
 @pytest.mark.slow
+@pytest.mark.parametrize("run", [_run, _run_tail_eagerly], ids=["compiled", "eager tail"])
 @pytest.mark.parametrize("seed", SEEDS)
-def test_a_random_program_matches_one_device(pool, seed):
+def test_a_random_program_matches_one_device(pool, seed, run):
     def failure(program):
         try:
-            pool.run(program.ranks, _run, program)
+            pool.run(program.ranks, run, program)
         except AssertionError as error:
             return error
 

@@ -22,7 +22,7 @@ from cp_compile.ir import expr
 from cp_compile.ir.layout import Layout
 from cp_compile.ir.spec import Spec
 from cp_compile.kernels.accumulator import statistics_dtype, tokens_major
-from cp_compile.kernels.interface import Upstream
+from cp_compile.kernels.interface import PRODUCTS, Upstream
 from cp_compile.kernels.wire import Field, padded
 from cp_compile.ops.library import define, new_token
 
@@ -79,6 +79,17 @@ def _start(args: Sequence[Any], is_replayed: bool) -> Attention:
     key = spec, q.device, types, tuple(scalars), tuple(q_layout), tuple(kv_layout), mask_values
     plan = group.part(Plans).find(key, make_plan, is_replayed)
     return Attention(plan, q, k, v, operands, seed)
+
+
+def flops(op: Any, args: Sequence[Any]) -> tuple[int, bool]:
+    """Of a call of either op, over all ranks, and whether the ranks share them."""
+    plan = _start(args[:12], is_replayed=False).plan
+    products = 2 if op.overloadpacket is attention.overloadpacket else PRODUCTS - 2
+    return products * flops_per_product(plan), plan.call.group.size > 1
+
+
+def flops_per_product(plan: Plan) -> int:
+    return int(plan.cost.pairs.sum()) * (plan.call.widths.key + plan.call.widths.value)
 
 
 def _without_autocast(device: torch.device) -> Any:

@@ -27,6 +27,7 @@ _FIXES = {
     "step": "Every rank must make the same compiled calls, backward passes and gathers, in the same order.",
     "module": "Every rank must call the same blocks. If they are picked at random, as in LayerDrop, use one seed.",
     "input": _SAME_BATCH,
+    "operand": "Eager ops on a sharded tensor must be the same on every rank. For others, call cp_compile.full first.",
     "parameter": "Call torch.manual_seed with one seed before building the model, or load one checkpoint on all ranks.",
     "gradient": "What follows the compiled call, such as the loss and its labels, must be the same on every rank too.",
     "program": "Every rank must compile the same model with the same settings and autocast, on the same branches.",
@@ -171,7 +172,7 @@ def _first_difference(group: Group, facts: Facts) -> str | None:
         (kind, name, *_), (outlines, values) = key, zip(*(each[key] for each in everyone))
         subject, fix = f"the {kind} {name}".strip(), _FIXES[kind]
         if rank := _first_unlike(outlines):
-            if kind in ("data", "module"):  # their outlines are hashes
+            if kind in ("data", "module", "operand"):  # their outlines are hashes
                 return f"{subject} differs between rank 0 and rank {rank}. {fix}"
             return f"{subject} is {outlines[0]} on rank 0 but {outlines[rank]} on rank {rank}. {fix}"
         rank = _first_unlike(values)

@@ -113,6 +113,7 @@ def gather(group: Group, local: Tensor, shard: Shard) -> Tensor:
     shapes = [(layout.size(rank), *mine.shape[1:]) for rank in range(group.size)]
     shards = unpack(exchange(group, [mine] * group.size, shapes)(), shapes)
     full = local.new_empty(shard.shape(local.shape, None))
+    group.state.gathered_bytes += full.nbytes
     tokens = shard.expose(full, layout.length)
     for rank, part in enumerate(shards):
         for start, stop, offset in layout.stored_runs(rank):

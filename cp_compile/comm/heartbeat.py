@@ -21,11 +21,11 @@ import torch.distributed as dist
 
 from cp_compile.compat.distributed import awaited_collective, collectives_started
 from cp_compile.compat.dynamo import COMPILERS
+from cp_compile.errors import users_line
 
 #: The fewest seconds between a rank's answers.
 INTERVAL = 0.25
 _FOR_EVER = timedelta(days=365)
-_NOT_THE_USERS = {"torch", "cp_compile", *sys.stdlib_module_names}
 
 
 @dataclass
@@ -127,12 +127,7 @@ class Heartbeat:
             self.store.add("compiling", 1)
         main = stacks.get(threading.main_thread().ident or 0, [])
         awaited = main and awaited_collective(main[0][0])
-        places = (
-            f"{frame.f_code.co_filename}:{line}"
-            for frame, line in main
-            if _module(frame).split(".")[0] not in _NOT_THE_USERS and not frame.f_code.co_filename.startswith("<")
-        )
-        self.publish(next(places, "an unknown line"), "", awaited and (*awaited, collectives_started(awaited[1])))
+        self.publish(users_line(main), "", awaited and (*awaited, collectives_started(awaited[1])))
 
 
 def _module(frame: Any) -> str:

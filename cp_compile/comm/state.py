@@ -67,6 +67,8 @@ class GroupState(State):
         self.connected = {device for device, backend in self.backends.items() if backend == "gloo"}
         #: The waits of the all-reduces that the running graph has started, by their numbers in it.
         self.sums_in_flight: dict[int, Callable[[], None]] = {}
+        #: Of the full tensors that gathers have made.
+        self.gathered_bytes = 0
         self.checksums = ChecksumCache()
         start_heartbeat()
 
@@ -107,6 +109,12 @@ def state_of(group: dist.ProcessGroup) -> GroupState:
         if group not in _states:
             _states[group] = GroupState(group)
         return _states[group]
+
+
+def gathered_bytes() -> int:
+    """In all groups, so far."""
+    with _lock:
+        return sum(state.gathered_bytes for state in _states.values())
 
 
 def world_state() -> State:

@@ -1,7 +1,7 @@
 """The autograd engine: which pass is running, and how."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -36,7 +36,22 @@ def compiled_backward(outputs: Sequence[Any], since: int) -> Any:
 
 
 def has_hooks(x: Tensor) -> bool:
-    return bool(x._backward_hooks or x._post_accumulate_grad_hooks)
+    """Other than ours."""
+    return bool(x._post_accumulate_grad_hooks) or not all(map(_is_ours, (x._backward_hooks or {}).values()))
+
+
+def hook_once(x: Tensor, hook: Callable[..., Any]) -> None:
+    """Give `x` a gradient hook, unless it has one of ours."""
+    if not any(map(_is_ours, (x._backward_hooks or {}).values())):
+        x.register_hook(torch.utils.hooks.unserializable_hook(_Hook(hook)))
+
+
+class _Hook(functools.partial[Any]):
+    pass
+
+
+def _is_ours(hook: Any) -> bool:
+    return isinstance(hook, _Hook)
 
 
 def unbatched(x: Any) -> Any:
@@ -59,3 +74,16 @@ def clamp_passes_ties() -> bool:
     with real_tensors(), torch.inference_mode(False):
         x = torch.zeros((), device="cpu", requires_grad=True)
         return bool(torch.autograd.grad(x.clamp(min=0), x)[0])
+
+
+def follows_eager_attention(inputs: Sequence[Any]) -> bool:
+    """Whether autograd has recorded one of PyTorch's fused attention ops on the way to these."""
+    pending = [x.grad_fn for x in inputs if isinstance(x, Tensor) and x.grad_fn]
+    seen = set(pending)
+    for node in pending:
+        if node.name().startswith("ScaledDotProduct"):
+            return True
+        earlier = {x for x, _ in node.next_functions if x is not None} - seen
+        seen |= earlier
+        pending += earlier
+    return False

@@ -89,6 +89,25 @@ def ends_in_return(module: torch.fx.GraphModule) -> bool:
     return reason is not None and not reason.graph_break
 
 
+def graph_break(module: torch.fx.GraphModule) -> str | None:
+    """Where and why the graph ends, if it ends early."""
+    reason = getattr(module, "compile_subgraph_reason", None)
+    if reason is None or not reason.graph_break:
+        return None
+    places = [f"{frame.filename}:{frame.lineno}" for frame in reason.user_stack]
+    return f"{places[-1] if places else 'an unknown line'} ({reason.reason.splitlines()[0]})"
+
+
+def compiled_call(module: torch.nn.Module) -> Any:
+    """What ``Module.compile`` has put in the place of the module's call, or None."""
+    return module._compiled_call_impl
+
+
+def set_compiled_call(module: torch.nn.Module, call: Callable[..., Any]) -> None:
+    """Copies and pickles of the module leave it out."""
+    module._compiled_call_impl = call
+
+
 def is_module_state(placeholder: torch.fx.Node) -> bool:
     """Whether a Dynamo input is a parameter or a buffer."""
     static = placeholder.meta.get("tensor_dict", {}).get("_dynamo_static_input_type")

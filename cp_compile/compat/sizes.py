@@ -1,6 +1,7 @@
 """Symbolic sizes."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import sympy
@@ -11,7 +12,12 @@ from torch.utils._sympy.reference import PythonReferenceAnalysis
 
 assume = torch._check
 #: The functions that turn a float into a size. `apply_sympy` cannot run them on proxies.
-ROUNDINGS = {TruncToInt: math.trunc, FloorToInt: math.floor, CeilToInt: math.ceil, RoundToInt: round}
+ROUNDINGS: dict[type, Callable[..., int]] = {
+    TruncToInt: math.trunc,
+    FloorToInt: math.floor,
+    CeilToInt: math.ceil,
+    RoundToInt: round,
+}
 
 
 def hint(size: Any) -> int:

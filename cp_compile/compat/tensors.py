@@ -1,6 +1,7 @@
 """Tensors and ops: subclasses, fake tensors, storages and dispatch modes."""
 
 import contextlib
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -9,12 +10,21 @@ from torch import Tensor
 from torch._dispatch.python import enable_python_dispatcher
 from torch._guards import detect_fake_mode as _detect_fake_mode
 from torch._ops import OpOverload
-from torch._subclasses.fake_tensor import is_fake, maybe_get_fake_mode
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, is_fake, maybe_get_fake_mode
 from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import TorchDispatchMode, return_and_correct_aliasing
 from torch.utils._python_dispatch import _disable_current_modes as real_tensors
-from torch.utils._python_dispatch import return_and_correct_aliasing
 
-__all__ = ["OpOverload", "enable_python_dispatcher", "is_fake", "pytree", "real_tensors", "return_and_correct_aliasing"]
+__all__ = [
+    "FakeTensorMode",
+    "OpOverload",
+    "TorchDispatchMode",
+    "enable_python_dispatcher",
+    "is_fake",
+    "pytree",
+    "real_tensors",
+    "return_and_correct_aliasing",
+]
 
 make_wrapper_subclass = Tensor._make_wrapper_subclass
 no_torch_function: Any = torch._C._disabled_torch_function_impl
@@ -80,3 +90,23 @@ def is_tracing() -> bool:
 
 def is_faking() -> bool:
     return torch._guards.active_fake_mode() is not None
+
+
+@functools.cache
+def decompositions() -> dict[Any, Callable[..., Any]]:
+    """Into ATen's core ops."""
+    aten = torch.ops.aten
+    more = [aten._softmax, aten._log_softmax, aten.native_layer_norm, aten.native_layer_norm_backward]
+    return {**torch._decomp.core_aten_decompositions(), **torch._decomp.get_decompositions(more)}
+
+
+def like_on_fake_device(x: Tensor, mode: Any) -> Tensor:
+    """A fake tensor with the sizes, strides, offset, dtype and device of `x`."""
+    extent = x.storage_offset() + 1 + sum(stride * max(size - 1, 0) for size, stride in zip(x.shape, x.stride()))
+    meta = torch.empty(extent, dtype=x.dtype, device="meta").as_strided(x.shape, x.stride(), x.storage_offset())
+    return FakeTensor(mode, meta, x.device)
+
+
+def run_kernel_of(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
+    """One of our ops' own function, so that a dispatch mode sees the ops within."""
+    return op._op_dk(torch._C.DispatchKey.CompositeExplicitAutograd, *args, **kwargs)

@@ -14,17 +14,20 @@ from cp_compile.attention import ops as attention_ops
 from cp_compile.attention.plan import Plan
 from cp_compile.comm.group import Group
 from cp_compile.compat.aot import saved_for_backward
-from cp_compile.compat.dynamo import uncompiled, unlimited_recompiles
+from cp_compile.compat.dynamo import graph_break, uncompiled, unlimited_recompiles
 from cp_compile.compat.sizes import hint
-from cp_compile.compat.tensors import detect_fake_mode, is_wrapper, pytree
+from cp_compile.compat.tensors import detect_fake_mode, is_wrapper, pytree, real_tensors
 from cp_compile.explain.evaluator import Evaluator
+from cp_compile.explain.meter import Meter
 from cp_compile.explain.report import AttentionReport, Explanation
 from cp_compile.explain.traffic import backward_bytes, moved_bytes, reduced_bytes
 from cp_compile.ir.convention import BoundaryShard
 from cp_compile.ir.spec import Spec
+from cp_compile.kernels.interface import PRODUCTS
 from cp_compile.options import parse
 from cp_compile.passes import aot, pipeline
 from cp_compile.passes.attention_calls import attention_calls
+from cp_compile.passes.flops import count_flops
 from cp_compile.passes.job import Job, settings_for
 from cp_compile.passes.memory.heads import hoist_slices
 from cp_compile.passes.nodes import (
@@ -39,7 +42,9 @@ from cp_compile.passes.nodes import (
     values,
 )
 from cp_compile.passes.sharding.boundaries import probed_outputs
-from cp_compile.runtime.sharded import Contents, ShardedTensor
+from cp_compile.runtime.activity import Flops
+from cp_compile.runtime.contents import Contents
+from cp_compile.runtime.sharded import ShardedTensor
 
 _ACCELERATORS_PER_NODE = 8
 
@@ -63,7 +68,7 @@ def explain(
         return model(*args, **kwargs)
 
     call.__code__ = call.__code__.replace()  # its own cache, which goes with it
-    with unlimited_recompiles():
+    with unlimited_recompiles(), Meter(dry_run.explanation.flops):
         torch.compile(call, backend=dry_run.backend, dynamic=False)()
     return dry_run.explanation
 
@@ -104,6 +109,7 @@ class _DryRun:
 
         def look(joint: Graph) -> None:
             pipeline.run_after_autograd(joint, job)
+            count_flops(joint, job)  # of a graph that no pass looks at
             found.update(graph=joint, saved=_saved_bytes(joint))
 
         with probed_outputs(module):
@@ -111,9 +117,15 @@ class _DryRun:
 
         @torch.compiler.disable
         def run(*args: Any) -> list[Any]:
+            with real_tensors():
+                return stand_ins(args)
+
+        def stand_ins(args: Sequence[Any]) -> list[Any]:
             known = list(map(self._known, args))
             self._account(found["graph"], Evaluator(found["graph"], known))
             self.explanation.fallbacks += job.fallbacks
+            self.explanation.graph_breaks += filter(None, [graph_break(module)])
+            self.explanation.flops.include(job.flops or Flops())
             self.explanation.activation_bytes += found["saved"]
             evaluate = Evaluator(module.graph, known)
             boundaries = map(job.sharded_outputs.get, itertools.count())
@@ -153,6 +165,8 @@ class _DryRun:
                 self._plans[key] = Plan(call, operands)
             plan = self._plans[key]
             sent = plan.cost.forward_bytes + sum(backward_bytes(x, plan) for x in backwards)
+            flops = attention_ops.flops_per_product(plan) * (PRODUCTS if backwards else 2)
+            explanation.flops.add(flops, None if group.size > 1 else source_line(node))
             is_exact = all(operands[i] is not None for i in needed)
             explanation.attention.append(AttentionReport.of(source_line(node), plan, sent, is_exact, ranks))
         for node in graph.nodes:

@@ -13,6 +13,7 @@ from cp_compile.attention.cost import Cost
 from cp_compile.attention.plan import Plan
 from cp_compile.ir import expr
 from cp_compile.passes.sharding.fallbacks import Fallback
+from cp_compile.runtime.activity import Flops
 
 
 @dataclass(frozen=True)
@@ -76,7 +77,7 @@ def _reason(plan: Plan) -> str:
     return f"{'fastest that fits' if call.spec.strategy == 'auto' else 'set by the user'}; modelled: {'; '.join(times)}"
 
 
-def _size(count: float) -> str:
+def in_units(count: float) -> str:
     power = min(4, max(0, int(count).bit_length() - 1) // 10)
     return f"{count / 1024**power:.{min(power, 1)}f} {('B', 'KiB', 'MiB', 'GiB', 'TiB')[power]}"
 
@@ -93,9 +94,17 @@ class Explanation:
     world_size: int
     attention: list[AttentionReport] = field(default_factory=list)
     fallbacks: list[Fallback] = field(default_factory=list)
+    #: Where Dynamo ended a graph early, and why.
+    graph_breaks: list[str] = field(default_factory=list)
+    #: Eager code counts as replicated, though an op that has a rule stays sharded in a real run.
+    flops: Flops = field(default_factory=Flops)
     activation_bytes: int = 0  # saved for the backward pass, per rank
     reduced_bytes: int = 0  # all-reduced: parameter gradients, and sums over the sequence
     other_bytes: Any = 0  # by rank: gathers and changes of layout
+
+    @property
+    def sharded_share(self) -> float:
+        return self.flops.sharded_share
 
     @property
     def bytes_sent(self) -> tuple[int, ...]:
@@ -109,21 +118,25 @@ class Explanation:
         rows = [("#", "calls", "strategy", "density", "sent per call", "held", "busiest / mean")]
         notes = []
         for number, (call, count) in enumerate(calls.items(), 1):
-            sizes = _size(max(call.bytes_sent)), _size(call.visiting_bytes)
+            sizes = in_units(max(call.bytes_sent)), in_units(call.visiting_bytes)
             rows.append(
                 (str(number), str(count), call.strategy, f"{call.density:.1%}", *sizes, f"{call.imbalance:.2f}")
             )
             notes += ["", f"{number}  at    {call.source}", f"   mask  {call.mask}", f"   why   {call.reason}"]
         lines += [*_table(rows), *notes, ""] if calls else ["No attention was found.", ""]
         totals = [
-            ("sent in all", _size(max(self.bytes_sent))),
-            ("all-reduced", _size(self.reduced_bytes)),
-            ("saved activations", _size(self.activation_bytes)),
+            ("sent in all", in_units(max(self.bytes_sent))),
+            ("all-reduced", in_units(self.reduced_bytes)),
+            ("saved activations", in_units(self.activation_bytes)),
+            ("sharded FLOPs", f"{self.sharded_share:.1%}"),
+            ("graph breaks", str(len(self.graph_breaks) or "none")),
             ("fallback gathers", str(len(self.fallbacks) or "none")),
         ]
         gathers = collections.Counter(self.fallbacks)
         lines += _table(totals)
-        lines += [f"  {n} x {x.op} gathers {x.shape}, {_size(x.bytes)}, at {x.source}" for x, n in gathers.items()]
+        lines += [f"  {n} x {x.op} gathers {x.shape}, {in_units(x.bytes)}, at {x.source}" for x, n in gathers.items()]
+        lines += [f"  replicated: {line}" for line in self.flops.describe_lines()]
+        lines += [f"  graph break: {line}" for line in dict.fromkeys(self.graph_breaks)]
         return "\n".join(lines)
 
     __repr__ = __str__

@@ -133,6 +133,14 @@ class Shard:
     def at(self, dim: int) -> Shard:
         return dataclasses.replace(self, dim=dim)
 
+    def flattened(self) -> Shard:
+        """The same entries on each rank, as one sequence along the dimension. `outer` must be a number."""
+        return self if self.is_plain else Shard(self.dim, Layout.join([self.layout] * self.outer))
+
+    def stores_like(self, other: Shard) -> bool:
+        """Whether each rank holds the same entries under both. Their sizes must be numbers."""
+        return self == other or (self.outer != other.outer and self.flattened() == other.flattened())
+
     def shape(self, shape: Sequence[Size], rank: int | None) -> list[Size]:
         """`shape` with the dimension as `rank` holds it, or global if `rank` is None."""
         tokens = self.layout.length if rank is None else self.layout.size(rank)

@@ -16,6 +16,7 @@ from cp_compile.compat.tensors import is_faking, is_foreign_subclass, local_part
 from cp_compile.ir.convention import CallingConvention, Form, Input
 from cp_compile.options import Settings
 from cp_compile.runtime import lazy, lazy_mask, logits, sharded
+from cp_compile.runtime.activity import Work, activity
 
 
 @dataclass(eq=False)
@@ -33,6 +34,7 @@ class CompiledGraph:
 
     #: From the convention's `averaged` inputs to tensors whose gradients will be averaged over the group.
     average: Callable[[Sequence[Tensor], Group, Callable[[], bool]], Sequence[Tensor]]
+    work: Work
 
     @torch.compiler.disable
     def __call__(self, *args: Any) -> Sequence[Any]:
@@ -68,7 +70,7 @@ class CompiledGraph:
         if self.replays:
             self.group.state.settle()
         first_node = next_node()
-        with watchdog.forward_pass():
+        with watchdog.forward_pass(), activity.doing(self.work):
             outputs = list(self.compiled(*plain))
         agreement.finish()
         if not shards:
@@ -102,6 +104,7 @@ class CompiledGraph:
                 facts |= {("input", f"{formal.name}, part {i},"): part for i, part in enumerate(x._contents.operands)}
             else:
                 facts["input", formal.name] = _comparable(x)
+                facts |= x._contents.lineage.facts(formal.name) if formal.form is Form.SHARD else {}
         facts["module", ""] = module = fingerprint(first_checks)
         begins_step = state.checksums.begin_call((self.program, module), self.convention.takes_shards)
         compares_parameters = len(unchanged) < len(first_checks)  # which FSDP2 frees after the call
@@ -136,6 +139,7 @@ class CompiledGraph:
 
         node.register_prehook(check)
         node.register_hook(done)
+        activity.follow(node, self.work)
 
 
 def _initialised(x: Any, formal: Input) -> Any:
@@ -150,7 +154,7 @@ def _unwrapped(x: Any, formal: Input) -> Any:
         return x
     if formal.form is Form.FORMULA:
         return x._stored.new_empty(()).expand(x.shape)
-    return x.local if formal.form is Form.SHARD else lazy.full_view(x)
+    return sharded.local_for_graph(x) if formal.form is Form.SHARD else lazy.full_view(x)
 
 
 def _extra_input(x: Any, operand: int | None) -> Any:
@@ -161,11 +165,9 @@ def _comparable(x: Any) -> Any:
     """What all ranks of the group must have in common."""
     if isinstance(x, sharded.ShardedTensor):
         contents = x._contents
-        return (
-            x._stored
-            if contents.is_materialized
-            else f"a shard of result {contents.identity}, of shape {tuple(x.shape)}"
-        )
+        if contents.is_materialized or (contents.lineage.history and not x._is_sharded()):
+            return x._full()
+        return f"a shard of result {contents.identity}, of shape {tuple(x.shape)}"
     if isinstance(x, lazy.LazyTensor):
         return x._full()
     if isinstance(x, Tensor) and is_foreign_subclass(x):

@@ -10,13 +10,14 @@ from torch import Tensor
 
 from cp_compile.comm import collectives
 from cp_compile.comm.agreement import verify
-from cp_compile.compat.dynamo import maybe_mark_dynamic
 from cp_compile.compat.tensors import is_faking, real_tensors
 from cp_compile.ir.convention import LogitsOutput
 from cp_compile.runtime import sharded
+from cp_compile.runtime.activity import Work, activity
 from cp_compile.runtime.borrowed import Borrowed
+from cp_compile.runtime.contents import AnyContents, Contents
 from cp_compile.runtime.lazy import untraced
-from cp_compile.runtime.sharded import Contents, ShardedTensor
+from cp_compile.runtime.sharded import ShardedTensor
 
 
 def _compute(head: LogitsOutput, hidden: Tensor, *weights: Tensor) -> Tensor:
@@ -28,7 +29,7 @@ def _compute(head: LogitsOutput, hidden: Tensor, *weights: Tensor) -> Tensor:
 
 
 class _Postponed(Contents):
-    def __init__(self, known: Contents, compute: Callable[[], Tensor], like: Tensor) -> None:
+    def __init__(self, known: AnyContents, compute: Callable[[], Tensor], like: Tensor) -> None:
         vars(self).update(vars(known), _compute=compute, _like=like)
         del self.data
 
@@ -41,7 +42,6 @@ class _Postponed(Contents):
         with real_tensors(), torch.no_grad():
             local = vars(self)["_compute"]()
         del vars(self)["_compute"]
-        maybe_mark_dynamic(local, self.boundary.dim)
         return local
 
 
@@ -65,7 +65,7 @@ class _Logits(torch.autograd.Function):
             return (None,) * len(ctx.needs_input_grad)
         local, group = ctx.origin.local_gradient(grad), ctx.origin.group
         sharded.check_gradients(group, ctx.origin.identity, {})
-        with torch.enable_grad():
+        with torch.enable_grad(), activity.doing(Work({}, group.size)):
             leaves = [x.detach().requires_grad_() for x in ctx.inputs()]
             hidden, *partial = torch.autograd.grad(_compute(ctx.head, *leaves), leaves, local)
         verify(group)

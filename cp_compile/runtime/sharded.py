@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -14,14 +14,15 @@ from cp_compile.comm import collectives
 from cp_compile.comm.agreement import Agreement, verify
 from cp_compile.comm.group import Group
 from cp_compile.comm.mesh import find_group
-from cp_compile.compat.autograd import in_backward, unbatched
+from cp_compile.compat.autograd import in_backward, is_batched, unbatched
 from cp_compile.compat.dynamo import maybe_mark_dynamic
 from cp_compile.compat.tensors import is_fake, pytree
 from cp_compile.ir.convention import BoundaryShard
 from cp_compile.ir.layout import Shard
 from cp_compile.ir.sizes import dim_order
 from cp_compile.ops.library import define
-from cp_compile.runtime.lazy import LazyTensor, untraced
+from cp_compile.runtime.contents import AnyContents, Contents, Lineage, ViewContents
+from cp_compile.runtime.lazy import LazyTensor, full_view, untraced
 
 aten = torch.ops.aten
 Tree = TypeVar("Tree")
@@ -47,37 +48,29 @@ _gather_op = define(
 )
 
 
-@dataclass(eq=False)
-class Contents:
-    """What a sharded tensor shares with its aliases."""
-
-    data: Tensor  # this rank's shard, or the full tensor once `is_materialized`
-    boundary: BoundaryShard
-    group: Group
-    identity: str  # the same on all ranks
-    timeout: float | None  # of a gather that nobody asked for. None leaves it to the watchdog
-    is_materialized: bool = False
-    gathered: Tensor | None = None
-    lent: int | None = None
-
-    @property
-    def like(self) -> Tensor:
-        return self.data
+def meet(contents: AnyContents, lineage: Lineage, timeout: float | None) -> None:
+    """Before an eager op communicates: all ranks must be at it, with the same lineage."""
+    group = contents.group
+    if group.size > 1:
+        if not in_backward():
+            group.watchdog.meet(f"{contents.identity}/derived", timeout, _GATHERED_ALONE)
+        Agreement(group, {("step", ""): "an op on a sharded tensor"} | lineage.facts())
+        verify(group)
 
 
 class ShardedTensor(LazyTensor):
     """A tensor of the global shape, of which each rank stores its own tokens.
 
-    A graph compiled with ``backend="cp"`` takes it as it is. Any other use gathers it, once, so every
-    rank must make that use. After it has been written to, it is the gathered tensor.
+    A graph compiled with ``backend="cp"`` takes it as it is, and eager ops keep it sharded where they have a rule.
+    Any other use gathers it, once, so every rank must make that use.
     """
 
-    _contents: Contents
+    _contents: AnyContents
 
     @property
     def local(self) -> Tensor:
         """This rank's part. Gradients flow through it as if the ranks' losses were added."""
-        return _local_of(self)
+        return _local_of(self, False)
 
     @property
     def positions(self) -> Tensor:
@@ -88,9 +81,42 @@ class ShardedTensor(LazyTensor):
     def sharded_dim(self) -> int:
         return self._contents.boundary.dim
 
+    @property
+    def _stored(self) -> Tensor:
+        self._notice_writes()
+        contents = self._contents
+        data = contents.data
+        if not contents.is_materialized:
+            # A local size that looked static on some ranks only would make the ranks recompile at different times.
+            maybe_mark_dynamic(data, contents.boundary.dim)
+        return data
+
     def _shard(self) -> Shard:
+        return self._contents.shard or self._shard_between_graphs()
+
+    def _shard_between_graphs(self) -> Shard:
         boundary = self._contents.boundary
         return boundary.shard(boundary.length(self), self._contents.group.size)
+
+    def _root(self) -> ShardedTensor:
+        contents = self._contents
+        return contents.base._root() if isinstance(contents, ViewContents) else self
+
+    def _is_sharded(self) -> bool:
+        """Whether reading all of it would take a gather."""
+        return not self._contents.is_materialized and self._contents.gathered is None
+
+    def _local_under(self, shard: Shard, timeout: float | None = None) -> Tensor:
+        """This rank's part under another placement. Every rank must ask for it."""
+        contents, held = self._contents, self._shard()
+        self._notice_writes()
+        if not contents.is_materialized and held.stores_like(shard):
+            return contents.data
+        if not self._is_sharded() or held.dim != shard.dim:
+            return shard.take(self._full(is_requested=timeout is None), contents.group.rank)
+        meet(contents, contents.lineage, timeout)
+        source, target = (held, shard) if held.outer == shard.outer else (held.flattened(), shard.flattened())
+        return collectives.reshard(contents.group, contents.data, source, target)
 
     def _full(self, is_requested: bool = False) -> Tensor:
         """Where the gather `is_requested` by name, a rank that is late is only slow."""
@@ -99,20 +125,21 @@ class ShardedTensor(LazyTensor):
             return contents.data
         full_tensor = contents.gathered
         if full_tensor is None:
+            timeout = None if is_requested else contents.timeout
+            if contents.lineage.history:
+                meet(contents, contents.lineage, timeout)
             place = self._shard().encode(), contents.group.name, contents.identity
-            full_tensor = _gather_op(contents.data, *place, None if is_requested else contents.timeout)
-            order = dim_order(self)
-            full_tensor = (
-                full_tensor.permute(order).contiguous().permute([order.index(dim) for dim in range(self.ndim)])
-            )
+            full_tensor = in_order_of(self, _gather_op(contents.data, *place, timeout))
             contents.gathered = None if is_fake(full_tensor) else full_tensor
         return full_tensor
 
-    def _shortcut(self, op: Any, args: Any, kwargs: Any) -> Tensor | None:
-        if op is aten.add.Tensor and in_backward() and _are_alike(*args):  # gradients meet
-            total = self._stored + args[1]._stored * kwargs.get("alpha", 1)
-            return _wrap(total, self._contents, self.shape, "+")
-        return None
+    def _become(self, full_tensor: Tensor) -> None:
+        old = self._contents
+        self._contents = Contents(full_tensor, old.boundary, old.group, old.identity, old.timeout, is_materialized=True)
+
+    def __coerce_same_metadata_as_tangent__(self, metadata: Any, kind: type | None = None) -> Tensor | None:
+        """AOTAutograd asks, when this is the gradient of a plain output."""
+        return self._full(is_requested=True) if kind in (None, Tensor) and metadata is None else None
 
     def _write_back(self, full_tensor: Tensor) -> None:
         self._stored.copy_(self._shard().take(full_tensor, self._contents.group.rank))
@@ -123,6 +150,10 @@ class ShardedTensor(LazyTensor):
         self._notice_writes()
         contents = self._contents
         return ["_stored"], (contents.boundary, contents.group, contents.is_materialized)
+
+    def _is_view(self) -> bool:
+        """Dynamo would replay a view on a fake base, with a new symbol for each of its arguments."""
+        return False
 
     @staticmethod
     def __tensor_unflatten__(tensors: Any, metadata: Any, shape: Any, strides: Any) -> ShardedTensor:
@@ -141,17 +172,14 @@ class ShardedTensor(LazyTensor):
         )
 
 
-def _are_alike(a: ShardedTensor, b: Any) -> bool:
-    if not isinstance(b, ShardedTensor):
-        return False
-    return a.shape == b.shape and a.__tensor_flatten__() == b.__tensor_flatten__() and not a._contents.is_materialized
+def in_order_of(model: Tensor, x: Tensor) -> Tensor:
+    """`x`, dense, with `model`'s order of dimensions in memory."""
+    order = dim_order(model)
+    return x.permute(order).contiguous().permute([order.index(dim) for dim in range(x.ndim)])
 
 
 def _wrap(local: Tensor, like: Contents, shape: Any, suffix: str) -> ShardedTensor:
-    # A local size that looked static on some ranks only would make the ranks recompile at different times.
-    local = local.detach()
-    maybe_mark_dynamic(local, like.boundary.dim)
-    return ShardedTensor(Contents(local, like.boundary, like.group, like.identity + suffix, like.timeout), shape)
+    return ShardedTensor(dataclasses.replace(like, data=local.detach(), identity=like.identity + suffix), shape)
 
 
 class Origin(NamedTuple):
@@ -169,9 +197,12 @@ class Origin(NamedTuple):
     def local_gradient(self, grad: Tensor) -> Tensor:
         if not isinstance(grad, ShardedTensor):
             check_gradients(self.group, self.identity, {0: grad})
-        elif grad.__tensor_flatten__()[1] == (self.boundary, self.group, False):
-            return grad._stored
-        return self.shard.take(grad._full() if isinstance(grad, ShardedTensor) else grad, self.group.rank)
+            return self.shard.take(grad, self.group.rank)
+        if grad._contents.group != self.group or not grad._is_sharded():
+            return self.local_gradient(grad._full())
+        if grad._contents.lineage.history:
+            meet(grad._contents, grad._contents.lineage, None)
+        return grad._local_under(self.shard)
 
 
 class _FromLocal(torch.autograd.Function):
@@ -188,21 +219,18 @@ class _FromLocal(torch.autograd.Function):
         return None if grad is None else ctx.origin.local_gradient(grad), None, None
 
 
-class _Stored(torch.autograd.Function):
+class _Local(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: ShardedTensor) -> Tensor:
-        x._notice_writes()
-        contents = x._contents
-        ctx.like = Contents(torch.empty(0), contents.boundary, contents.group, contents.identity, contents.timeout)
-        ctx.shape = x.shape
-        return (
-            x._shard().take(contents.data, contents.group.rank) if contents.is_materialized else contents.data.detach()
-        )
+    def forward(ctx: Any, x: ShardedTensor, is_for_graph: bool) -> Tensor:
+        shard = x._shard_between_graphs() if is_for_graph else x._shard()
+        ctx.like, ctx.shape = Contents.derived(x._contents, torch.empty(0), shard, Lineage()), x.shape
+        local = x._local_under(shard, x._contents.timeout)
+        return (in_order_of(x, local) if is_for_graph else local).detach()
 
     @staticmethod
     @untraced
-    def backward(ctx: Any, grad: Tensor) -> Tensor:
-        return _wrap(grad, ctx.like, ctx.shape, "'")
+    def backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
+        return _wrap(grad, ctx.like, ctx.shape, "'"), None
 
 
 def check_gradients(group: Group, call: str, grads: Mapping[int, Any]) -> None:
@@ -221,19 +249,41 @@ def from_local(
     return _FromLocal.apply(local, Contents(local, boundary, group, identity, timeout), length)
 
 
-_local_of: Callable[[ShardedTensor], Tensor] = untraced(lambda x: _Stored.apply(x))
+_local_of: Callable[[ShardedTensor, bool], Tensor] = untraced(lambda *args: _Local.apply(*args))
+
+
+def local_for_graph(x: ShardedTensor) -> Tensor:
+    """This rank's part as graphs take it. If eager ops have left another layout, every rank must ask for it."""
+    return _local_of(x, True)
+
+
+def take_apart(x: ShardedTensor) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
+    """A plain tensor that stands for `x`, and a function from that, or from a copy of it, to a tensor like `x`."""
+    contents = x._contents
+    if not x._is_sharded():
+        return full_view(x), lambda full_tensor: full_tensor
+    local, length = local_for_graph(x), contents.boundary.length(x)
+    like = dataclasses.replace(Contents.derived(contents, torch.empty(0), x._shard(), contents.lineage), shard=None)
+    return local, lambda part: _FromLocal.apply(part, like, length)
 
 
 class _Shard(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, contents: Contents) -> ShardedTensor:
-        shard = contents.boundary.shard(contents.boundary.length(x), contents.group.size)
+        shard = contents.shard or contents.boundary.shard(contents.boundary.length(x), contents.group.size)
         return _wrap(shard.take(x, contents.group.rank), contents, x.shape, "")
 
     @staticmethod
     @untraced
     def backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
         return grad._full(is_requested=True) if isinstance(grad, ShardedTensor) else grad, None
+
+
+def shard_like(like: Contents, x: Tensor | None) -> Tensor | None:
+    """A plain `x` as a shard. The ranks compare it when they next communicate."""
+    if type(x) is not Tensor or is_batched(x):
+        return x
+    return _Shard.apply(x, dataclasses.replace(like, lineage=Lineage.after(1, [], [x])))
 
 
 @untraced

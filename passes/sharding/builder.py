@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import torch
@@ -11,7 +11,7 @@ from torch.fx import Graph, Node
 from cp_compile import ops
 from cp_compile.comm.group import Group
 from cp_compile.ir.layout import Layout, Shard
-from cp_compile.ir.sizes import same
+from cp_compile.ir.sizes import Size, same
 from cp_compile.passes.builder import Builder
 from cp_compile.passes.nodes import aten, value
 
@@ -71,3 +71,18 @@ class ShardBuilder(Builder):
                 positions = run
             self.shared[layout, device] = positions
         return self.shared[layout, device]
+
+
+class EagerBuilder(ShardBuilder):
+    """Runs the ops that a rule would insert, on real tensors."""
+
+    _key = "val"
+
+    def __init__(self, group: Group) -> None:
+        self.group, self.shared = group, {}
+
+    def __call__(self, op: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        return op(*args, **kwargs)
+
+    def reshape(self, x: Any, shape: Sequence[Size]) -> Any:
+        return x.reshape(shape)

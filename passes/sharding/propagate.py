@@ -1,6 +1,5 @@
 """Spreads sequence axes from the ops that name one to every op that can follow. It knows ops only by their rules."""
 
-import logging
 import math
 import operator
 
@@ -12,10 +11,8 @@ from cp_compile.ir.placement import SUM, Partial
 from cp_compile.passes.job import Job
 from cp_compile.passes.nodes import downstream, size_in_bytes, tensor_operands, value
 from cp_compile.passes.sharding.decisions import OpStrategy, Sharding, producer_of
-from cp_compile.passes.sharding.rule import Choose, Offer, RuleError
+from cp_compile.passes.sharding.rule import Choose, Offer, answer
 from cp_compile.passes.sharding.rules import rule_for
-
-log = logging.getLogger("cp_compile.passes")
 
 
 def propagate(graph: Graph, job: Job) -> None:
@@ -110,14 +107,7 @@ class _Propagation:
         return best
 
     def _ask(self, node: Node, offer: Offer) -> OpStrategy | None:
-        follow = self._rules[node].follow
-        try:
-            strategy = follow(node, offer, self.sharding) if follow else None
-        except RuleError:
-            raise
-        except Exception:  # such as a slice at a computed index. Rules see global values, so all ranks get here
-            log.debug("the rule for %s failed", node.format_node(), exc_info=True)
-            return None
+        strategy = answer(self._rules[node], node, offer, self.sharding)
         if strategy is None or offer.shard.is_ordered:
             return strategy
         ignores_positions = not strategy.communicates and all(x == offer.shard.at(x.dim) for x in strategy.shards)

@@ -1,6 +1,7 @@
 """What a sharding rule is, and the table of them. Propagation knows an op only by its rule."""
 
 import dataclasses
+import logging
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -66,3 +67,14 @@ def rule(*ops: Any, **fields: Any) -> Callable[[Follow], Follow]:
         return follow
 
     return register
+
+
+def answer(rule: Rule, node: Node, offer: Offer, sharding: Sharding) -> OpStrategy | None:
+    """A rule that fails counts as no rule. Rules see global values, so it fails on all ranks."""
+    try:
+        return rule.follow(node, offer, sharding) if rule.follow else None
+    except RuleError:
+        raise
+    except Exception:  # such as a slice at a computed index
+        logging.getLogger("cp_compile.passes").debug("the rule for %s failed", node.format_node(), exc_info=True)
+        return None

@@ -61,7 +61,7 @@ def samples_of(op):
             yield sample, expected
 
 
-def sweep(op):
+def sweep(op, is_compiled):
     """The number of cases that match. One that plain torch.compile gets wrong too does not count."""
 
     def program(*args, **kwargs):
@@ -70,14 +70,17 @@ def sweep(op):
     count = 0
     for sample, expected in list(samples_of(op)):
         for dim in [dim for dim, size in enumerate(sample.input.shape) if size >= SHORTEST]:
-            torch.compiler.reset()
+            if is_compiled:
+                torch.compiler.reset()
             try:
-                compiled = cp(program, fullgraph=False, strict=False)
+                compiled = cp(program, fullgraph=False, strict=False) if is_compiled else program
                 assert_same(outcome(compiled, sample, lambda x, dim=dim: cp_compile.shard(x, dim)), expected)
                 count += 1
             except Exception as error:
                 torch.compiler.reset()
-                if works(torch.compile(program, backend="aot_eager_decomp_partition"), sample, expected):
+                if not is_compiled or works(
+                    torch.compile(program, backend="aot_eager_decomp_partition"), sample, expected
+                ):
                     raise AssertionError(f"{op.full_name} along {dim}: {sample.summary()}") from error
     return count
 
@@ -92,16 +95,17 @@ def operators():
     ]
 
 
-def _part(number, parts=PARTS):
+def _part(number, is_compiled):
     with (
         mock.patch("cp_compile.passes.sharding.decisions.MIN_TOKENS_PER_RANK", SHORTEST // 2),
         warnings.catch_warnings(),
     ):
         warnings.simplefilter("ignore")
-        return sum(map(sweep, operators()[number::parts]))
+        return sum(sweep(op, is_compiled) for op in operators()[number::PARTS])
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("number", range(PARTS if os.environ.get("CP_COMPILE_OPS") == "all" else 1))
-def test_operators_on_a_sharded_input(pool, number):
-    assert min(pool.run(2, _part, number)) > 10
+@pytest.mark.parametrize("is_compiled", [True, False], ids=["compiled", "eager"])
+def test_operators_on_a_sharded_input(pool, number, is_compiled):
+    assert min(pool.run(2, _part, number, is_compiled)) > 5

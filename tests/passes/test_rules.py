@@ -12,7 +12,7 @@ from cp_compile.comm.group import Group
 from cp_compile.ir.layout import Layout, Shard
 from cp_compile.ir.placement import Partial
 from cp_compile.passes.nodes import packet, results_of, tensor_operands, value
-from cp_compile.passes.sharding.builder import ShardBuilder
+from cp_compile.passes.sharding.builder import EagerBuilder
 from cp_compile.passes.sharding.decisions import Sharding
 from cp_compile.passes.sharding.partition import local_node
 from cp_compile.passes.sharding.rule import RULES, Offer
@@ -37,6 +37,12 @@ EXAMPLES = [
     (aten.full.default, [N, N], 2.0),
     (aten.fill.Scalar, X, 2.0),
     (aten.zero.default, X),
+    (aten.full_like.default, X, 2.0),
+    (aten.empty_like.default, X),
+    (aten.logsumexp.default, X, [1]),
+    *((op.default, X, Y, 1, X.dtype) for op in (aten._softmax_backward_data, aten._log_softmax_backward_data)),
+    (aten.slice.Tensor, X.flatten(0, 1), 0, 5, 40),
+    (aten.split.Tensor, X.flatten(0, 1), 50),
     (aten.empty.memory_format, [N, N]),
     (aten.empty_permuted.default, [N, N], [1, 0]),
     *((op, X.abs(), V) for op in (aten.floor_divide.default, aten.complex.default, aten.polar.default)),
@@ -107,21 +113,6 @@ EXAMPLES = [
 ]
 
 
-class Immediate(ShardBuilder):
-    """Runs the ops that a rule would insert."""
-
-    _key = "val"
-
-    def __init__(self, rank):
-        self.group, self.shared = Group("", rank, RANKS), {}
-
-    def __call__(self, op, *args, **kwargs):
-        return op(*args, **kwargs)
-
-    def reshape(self, x, shape):
-        return x.reshape(shape)
-
-
 def placed(whole, placement, rank):
     if isinstance(placement, Partial):
         return whole if rank == 0 else torch.zeros_like(whole)
@@ -160,7 +151,11 @@ def test_rule_gives_each_rank_its_part(example):
         results = []
         for rank, strategy in enumerate(strategies):
             operands = [placed(x, placement, rank) for x, placement in zip(tensors, strategy.operands, strict=True)]
-            results.append(torch.utils._pytree.tree_leaves(local_node(Immediate(rank), node, strategy, operands, rank)))
+            results.append(
+                torch.utils._pytree.tree_leaves(
+                    local_node(EagerBuilder(Group("", rank, RANKS)), node, strategy, operands, rank)
+                )
+            )
         for whole, placement, parts in zip(expected, strategies[0].results, zip(*results)):
             if isinstance(placement, Partial):
                 combine = {"sum": operator.add, "prod": operator.mul, "max": torch.maximum, "min": torch.minimum}[

@@ -48,8 +48,9 @@ def _eager_uses():
         for use in (
             lambda out: torch.tensor(out.numpy()),
             lambda out: torch.tensor(out.tolist()),
-            lambda out: torch.cat([out, out])[:2],
-            lambda out: out.to(torch.float64).float(),
+            lambda out: full(torch.cat([out, out])[:2]),
+            lambda out: full(out.to(torch.float64).float()),
+            lambda out: out.sort(1).values.gather(1, expected.argsort(1).argsort(1)),
             lambda out: full({"a": [out]})["a"][0],
             torch.from_dlpack,
             copy.deepcopy,

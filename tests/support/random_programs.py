@@ -79,6 +79,10 @@ OUTPUTS = [
 ]
 
 
+def _definition(name, lines):
+    return "\n    ".join([f"def {name}(x, w, ids, state):", *lines]) + "\n"
+
+
 @dataclasses.dataclass(frozen=True)
 class Program:
     steps: tuple  # (template, b, n), where b counts back from the line before
@@ -104,16 +108,30 @@ class Program:
 
     @property
     def source(self):
-        lines = ["def program(x, w, ids, state):", "h0 = sdpa(x @ w, x, x)"]
+        return self._source(len(self.steps))
+
+    def _source(self, cut):
+        """The lines after step `cut` follow a call of the others."""
+        lines = ["h0 = sdpa(x @ w, x, x)"]
         for number, (step, b, n) in enumerate(self.steps):
             lines.append(step.format(h=f"h{number + 1}", a=f"h{number}", b=f"h{max(number - b, 0)}", n=n))
         outputs = (form.format(f"h{max(len(self.steps) - b, 0)}") for form, b in self.outputs)
-        return "\n    ".join([*lines, f"return {', '.join(outputs)}, state"])
+        lines.append(f"return {', '.join(outputs)}, state")
+        if cut == len(self.steps):
+            return _definition("program", lines)
+        values = "".join(f"h{number}, " for number in range(cut + 1))
+        head = _definition("head", [*lines[: cut + 1], f"return {values}"])
+        return head + _definition("program", [f"{values}= head(x, w, ids, state)", *lines[cut + 1 :]])
 
-    def function(self):
+    def with_eager_tail(self, compile_head, cut):
+        function = self.function(cut)
+        function.__globals__["head"] = compile_head(function.__globals__["head"])
+        return function
+
+    def function(self, cut=None):
         scope = {"torch": torch, "F": F, "sdpa": F.scaled_dot_product_attention, "checkpoint": checkpoint}
         scope |= {"eagerly": torch.compiler.disable(lambda f, *args: f(*args)), "WIDTH": WIDTH, "__name__": __name__}
-        exec(self.source, scope)
+        exec(self.source if cut is None else self._source(cut), scope)
         return scope["program"]
 
     def calls(self):

@@ -129,6 +129,6 @@ def _convolution_backward(node: Node, offer: Offer, sharding: Sharding) -> OpStr
         changes = {"grad_output": halo.add_joints(build, grad), "input": halo.fetch(build, x), "weight": weight}
         local = build(node.target, *(named | changes | {"padding": halo.local_padding}).values())
         grads = [None if fake is None else build.item(local, i) for i, fake in enumerate(results_of(node))]
-        return [grads[0] and halo.send_back(build, grads[0], x), *grads[1:]]
+        return [None if grads[0] is None else halo.send_back(build, grads[0], x), *grads[1:]]
 
     return OpStrategy([halo.outputs, halo.inputs, None], [halo.inputs, SUM, SUM], emit, communicates=True)

@@ -9,7 +9,7 @@ from torch.fx import Node
 
 from cp_compile.ir.layout import Layout, Shard
 from cp_compile.ir.placement import SUM
-from cp_compile.ir.sizes import Size, nominal, same
+from cp_compile.ir.sizes import Size, as_sympy, nominal, same
 from cp_compile.passes.builder import Builder
 from cp_compile.passes.nodes import arguments, aten, first_entry, prims, results_of, value, values, view_source
 from cp_compile.passes.sharding.decisions import OpStrategy, Sharding
@@ -27,10 +27,20 @@ def _local_range(layout: Layout, start: Size, stop: Size, sharding: Sharding) ->
     return first, first + layout.cut(start, stop).size(sharding.group.rank)
 
 
+def _as_one_sequence(shard: Shard) -> Layout | None:
+    """The layout of all the dimension, as of a flattened batch, if it has one that can be cut."""
+    outer = as_sympy(shard.outer)
+    return Layout.join([shard.layout] * outer) if shard.is_ordered and isinstance(outer, int) else None
+
+
 def widened(piece: Layout, start: Size, length: Size, sharding: Sharding) -> Layout:
     """A layout of `length` tokens that has `piece` at `start`."""
     stop = start + piece.length
     known = [layout for layout in sharding.layouts if same(layout.length, length)]
+    for row in sharding.layouts:
+        sizes = as_sympy(length), as_sympy(row.length)
+        if all(isinstance(size, int) for size in sizes) and 0 < row.length < length and length % row.length == 0:
+            known += [Layout.join([row] * (length // row.length))] if sharding.is_long(row.length) else []
     for layout in known:
         if layout.cut(start, stop) == piece:
             return layout
@@ -55,16 +65,18 @@ def _slice(node: Node, offer: Offer, sharding: Sharding) -> OpStrategy | None:
     size, kept = value(named["self"]).shape[shard.dim], value(node).shape[shard.dim]
     if same(size, kept):
         return OpStrategy([shard], [shard], lambda build, xs: xs[0])
-    if not shard.is_plain or named["step"] != 1 or same(kept, 0):
+    layout = _as_one_sequence(shard)
+    if layout is None or (offer.is_result and not shard.is_plain) or named["step"] != 1 or same(kept, 0):
         return None
     start = first_entry(named["start"], size)
     if offer.is_result:
         # Most of a computed tensor is worth computing in shards; a piece of a stored table is just read.
         if view_source(node).op == "placeholder" or 2 * nominal(kept) < nominal(size):
             return None
-        shard = Shard(shard.dim, widened(shard.layout, start, size, sharding))
-    bounds = _local_range(shard.layout, start, start + kept, sharding)
-    result = Shard(shard.dim, shard.layout.cut(start, start + kept))
+        layout = widened(layout, start, size, sharding)
+        shard = Shard(shard.dim, layout)
+    bounds = _local_range(layout, start, start + kept, sharding)
+    result = Shard(shard.dim, layout.cut(start, start + kept))
     return OpStrategy([shard], [result], lambda build, xs: build(aten.slice.Tensor, xs[0], shard.dim, *bounds))
 
 
@@ -73,10 +85,10 @@ def _split(node: Node, offer: Offer, sharding: Sharding) -> OpStrategy | None:
     shard = offer.shard
     if not _is_along(node, offer):
         return along_dim(node, offer, sharding)
-    if offer.is_result or not shard.is_plain:
+    if offer.is_result or (layout := _as_one_sequence(shard)) is None:
         return None
     stops = itertools.accumulate((x.shape[shard.dim] for x in results_of(node)), operator.add, initial=0)
-    parts = [shard.layout.cut(start, stop) for start, stop in itertools.pairwise(stops)]
+    parts = [layout.cut(start, stop) for start, stop in itertools.pairwise(stops)]
     sizes = [part.size(sharding.group.rank) for part in parts]
     results = [Shard(shard.dim, part) for part in parts]
     return OpStrategy([shard], results, lambda build, xs: build(aten.split_with_sizes.default, xs[0], sizes, shard.dim))

@@ -19,6 +19,7 @@ equation(aten.embedding, "_ w, ... -> ... w")
 @factors(
     *(aten.cummax, aten.cummin, aten.sort, aten.topk),
     *(aten._softmax, aten._log_softmax, aten.gather, aten.scatter, aten.scatter_reduce),
+    *(aten._softmax_backward_data, aten._log_softmax_backward_data),
 )
 def along_dim(node: Node, named: dict[str, Any]) -> Factors | None:
     """Ops that mix entries along ``dim`` alone."""

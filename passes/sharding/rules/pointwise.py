@@ -16,6 +16,7 @@ from cp_compile.passes.sharding.rule import Offer, declare, rule
 @factors(
     *(aten.expand, aten.copy, aten.alias, aten.detach, aten.clone, aten._to_copy, aten._conj),
     *(aten.full, aten.fill, aten.zero, aten.empty, aten.empty_permuted, aten.floor_divide, aten.complex, aten.polar),
+    *(aten.full_like, aten.empty_like),
     *(prims.convert_element_type, prims.device_put, ops.uniform),
 )
 def pointwise(node: Node, named: dict[str, Any]) -> Factors:

@@ -1,5 +1,6 @@
 """The rules of permutations and reshapes, through which the sequence may merge with other dimensions."""
 
+import dataclasses
 import math
 from typing import Any
 
@@ -61,6 +62,10 @@ def _reshape(node: Node, offer: Offer, sharding: Sharding) -> OpStrategy | None:
     if (growth := _exact_quotient(after, their_after)) is not None:
         layout: Layout | None = shard.layout.scaled(growth)
     elif (row := _exact_quotient(their_after, after)) is not None:
+        if period := _period(shard, row):  # a flattened batch, whose rows are all sharded alike
+            folded = _reshape(node, offer._replace(shard=Shard(shard.dim, period, length)), sharding)
+            held: Any = {"results" if offer.is_result else "operands": [shard]}
+            return folded and dataclasses.replace(folded, **held)
         layout = _by_rows(shard.layout, row, length, sharding)
         shard = Shard(shard.dim, layout.scaled(row), shard.outer) if layout else shard
     else:
@@ -72,6 +77,15 @@ def _reshape(node: Node, offer: Offer, sharding: Sharding) -> OpStrategy | None:
     source, result = (counterpart, shard) if offer.is_result else (shard, counterpart)
     shape = result.shape(new, sharding.group.rank)
     return OpStrategy([source], [result], lambda build, xs: build.reshape(xs[0], shape))
+
+
+def _period(shard: Shard, row: Size) -> Layout | None:
+    """The layout of each `row` entries of a plain shard, if it repeats."""
+    length, row = as_sympy(shard.layout.length), as_sympy(row)
+    if not (shard.is_plain and isinstance(length, int) and isinstance(row, int) and 1 < row < length):
+        return None
+    first = shard.layout.cut(0, row)
+    return first if len(first.owners) > 1 and Layout.join([first] * (length // row)) == shard.layout else None
 
 
 def _by_rows(layout: Layout, row: Size, rows: Size, sharding: Sharding) -> Layout | None:

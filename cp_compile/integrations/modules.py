@@ -1,0 +1,112 @@
+"""Compiles a module in place, also where Dynamo alone would skip its layers, and checks that the work is shared."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import nn
+from torch.distributed.fsdp import FSDPModule
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.checkpoint import checkpoint
+
+from cp_compile.compat.data_parallel import spare_outputs
+from cp_compile.compat.dynamo import compiled_call, set_compiled_call
+from cp_compile.explain.meter import measure
+from cp_compile.integrations.averaging import reduce_once
+from cp_compile.integrations.recipe import Recipe
+from cp_compile.passes.reports import report
+from cp_compile.runtime.sharded import ShardedTensor, take_apart
+
+#: The training call that is measured. The first two compile.
+_MEASURED_CALL = 3
+#: It is reported if less than this is sharded.
+_LEAST_SHARE = 0.75
+#: The attribute by which a layer of transformers calls ``checkpoint``.
+CHECKPOINT = "_gradient_checkpointing_func"
+
+
+def compile_in_place(module: nn.Module, recipe: Recipe) -> None:
+    """Wrappers such as PEFT's hand ``generate`` to an inner module, so those are compiled too."""
+    for each in module.modules():
+        is_called = each is module or hasattr(type(each), "generate")
+        if is_called and getattr(compiled_call(each), "recipe", None) != recipe:
+            each.compile(backend="cp", options=recipe.options, **recipe.arguments)
+            set_compiled_call(each, _Call(each, compiled_call(each), recipe))
+
+
+class _Call:
+    def __init__(self, module: nn.Module, compiled: Callable[..., Any], recipe: Recipe) -> None:
+        self.recipe, self._compiled, self._training_calls = recipe, compiled, 0
+        self._layers = [x for x in module.modules() if hasattr(x, "gradient_checkpointing")]
+        self._layer_call = recipe.compile(_call)
+
+    @torch.compiler.disable
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if not torch.is_grad_enabled() or self.recipe.cp == 1:
+            return self._compiled(*args, **kwargs)
+        self._training_calls += 1
+        with self._compiling_within_checkpoints(), self._measured():
+            return self._compiled(*args, **kwargs)
+
+    @contextlib.contextmanager
+    def _compiling_within_checkpoints(self) -> Iterator[None]:
+        """Trainers set a layer's checkpoint function anew as they go, so this holds for one call."""
+        originals = {layer: vars(layer)[CHECKPOINT] for layer in self._layers if _is_hidden_from_dynamo(layer)}
+        for layer, original in originals.items():
+            vars(layer)[CHECKPOINT] = functools.partial(_checkpoint_shards, original, self._layer_call)
+        try:
+            yield
+        finally:
+            for layer, original in originals.items():
+                vars(layer)[CHECKPOINT] = original
+
+    @contextlib.contextmanager
+    def _measured(self) -> Iterator[None]:
+        if self._training_calls != _MEASURED_CALL:
+            yield
+            return
+        with measure() as found:
+            yield
+        if found.sharded_share < _LEAST_SHARE:
+            lines = "; ".join(found.flops.describe_lines(3))
+            message = f"only {found.sharded_share:.0%} of a forward pass was sharded. Every rank ran {lines}."
+            report(message, self.recipe.is_strict, key="a measured pass")
+
+
+def _is_hidden_from_dynamo(layer: nn.Module) -> bool:
+    """A checkpoint that offloads, or follows FSDP2's hooks, runs eagerly, and turns Dynamo off within."""
+    function = vars(layer).get(CHECKPOINT)
+    if function is None or not layer.gradient_checkpointing:
+        return False
+    return getattr(function, "func", None) is not checkpoint or isinstance(layer, FSDPModule)
+
+
+def _call(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    return function(*args, **kwargs)
+
+
+@torch.compiler.disable
+def _checkpoint_shards(
+    original: Callable[..., Any], call: Callable[..., Any], function: Callable[..., Any], *args: Any, **kwargs: Any
+) -> Any:
+    """The checkpoint is given plain shards, which it can save or offload, and runs a compiled layer."""
+    taken_apart = [take_apart(x) if isinstance(x, ShardedTensor) else (x, lambda x: x) for x in args]
+    rebuilders = [rebuild for _, rebuild in taken_apart]
+
+    def run(*parts: Any, **kwargs: Any) -> Any:
+        return call(function, *(rebuild(part) for rebuild, part in zip(rebuilders, parts)), **kwargs)
+
+    return original(run, *(part for part, _ in taken_apart), **kwargs)
+
+
+def leave_sums_to_wrappers(model: nn.Module) -> None:
+    """Call it on what a library has made of a prepared module. That may be the module itself."""
+    wrappers = [x for x in model.modules() if isinstance(x, DistributedDataParallel | FSDPModule)]
+    if wrappers:
+        reduce_once(model)
+    if isinstance(model, DistributedDataParallel):
+        spare_outputs(model)

@@ -1,0 +1,130 @@
+"""What a sharded tensor shares with its aliases: its shard, where that came from, and any full copy."""
+
+from __future__ import annotations
+
+import zlib
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from cp_compile.comm.checksum import checksums
+from cp_compile.comm.group import Group
+from cp_compile.ir.convention import BoundaryShard
+from cp_compile.ir.layout import Shard
+
+#: Plain operands that a lineage keeps alive. More are replaced by their checksums.
+_MOST_OPERANDS = 32
+
+
+class Lineage(NamedTuple):
+    """The eager ops that made a shard. They communicate nothing, so the ranks compare them when they next do."""
+
+    history: int = 0  # a hash. It is 0 for a graph's own output
+    operands: tuple[Tensor, ...] = ()  # the plain tensors that went in
+
+    @staticmethod
+    def after(op: int, sources: Sequence[AnyContents], plain: Iterable[Tensor] = ()) -> Lineage:
+        """Of the result of the op with that fingerprint."""
+        history = op
+        operands: dict[int, Tensor] = {}
+        for contents in sources:
+            lineage = contents.lineage
+            history = hash((history, zlib.crc32(contents.identity.encode()), lineage.history))
+            operands.update((id(x), x) for x in lineage.operands)
+        lineage = Lineage(history, (*operands.values(), *map(Tensor.detach, plain)))
+        if len(lineage.operands) > _MOST_OPERANDS:
+            return Lineage(hash((history, *(int(checksums([x])) for x in lineage._readable_operands()))))
+        return lineage
+
+    def facts(self, name: str = "") -> dict[tuple[Any, ...], Any]:
+        """For an `Agreement`."""
+        tensors = {("operand", "of an eager op", name, i): x for i, x in enumerate(self._readable_operands())}
+        return {("operand", "of an eager op", name): self.history, **tensors} if self.history else {}
+
+    def _readable_operands(self) -> list[Tensor]:
+        """Each without its broadcasts. FSDP2 may have freed some."""
+        allocated = (x for x in self.operands if x.untyped_storage().nbytes())
+        return [x[tuple(slice(None if stride else 1) for stride in x.stride())] for x in allocated]
+
+
+@dataclass(eq=False)
+class Contents:
+    data: Tensor  # this rank's shard, or the full tensor once `is_materialized`
+    boundary: BoundaryShard
+    group: Group
+    identity: str  # of the graph's output that it comes from. It is the same on all ranks
+    timeout: float | None  # of a gather that nobody asked for. None leaves it to the watchdog
+    is_materialized: bool = False
+    gathered: Tensor | None = None
+    lent: int | None = None
+    #: None stands for the layout that `boundary` has between graphs.
+    shard: Shard | None = None
+    lineage: Lineage = Lineage()
+    #: Whether a view holds a full copy of its own, which a write to the shard would leave stale.
+    has_gathered_view: bool = False
+    #: Whether `data` is a copy that no graph has saved, in the tensor's own order of dimensions.
+    is_writable: bool = False
+
+    @property
+    def like(self) -> Tensor:
+        return self.data
+
+    @staticmethod
+    def derived(source: AnyContents, data: Tensor, shard: Shard, lineage: Lineage) -> Contents:
+        """For what an eager op has computed from `source`."""
+        boundary = BoundaryShard(shard.dim, shard.outer)
+        return Contents(data, boundary, source.group, source.identity, source.timeout, shard=shard, lineage=lineage)
+
+
+class View(NamedTuple):
+    """One result of a view op, as a function of its operand."""
+
+    op: int  # a fingerprint
+    of_full: Callable[[Tensor], Tensor]
+    #: Both are None if the ranks each hold all of the view, as they do of one token.
+    of_local: Callable[[Tensor], Tensor] | None
+    shard: Shard | None
+
+
+class ViewContents:
+    """Those of a view. It reads through to its `base`, a sharded tensor, whatever becomes of that."""
+
+    def __init__(self, base: Any, view: View, like: Tensor) -> None:
+        self.base, self._view, self.like, self.shard = base, view, like, view.shard
+        self._of: AnyContents = base._contents
+        self.group, self.identity, self.timeout = self._of.group, self._of.identity, self._of.timeout
+        self.boundary = BoundaryShard(view.shard.dim, view.shard.outer) if view.shard else BoundaryShard(0)
+        self._gathered: Tensor | None = None
+        self._local: tuple[Tensor, Tensor] | None = None  # the base's shard, and its view
+
+    @property
+    def is_materialized(self) -> bool:
+        return self.shard is None or self._of.is_materialized
+
+    @property
+    def lineage(self) -> Lineage:
+        return Lineage.after(self._view.op, [self._of])
+
+    @property
+    def gathered(self) -> Tensor | None:
+        source = self._of.data if self._of.is_materialized else self._of.gathered
+        return self._gathered if source is None else self._view.of_full(source)
+
+    @gathered.setter
+    def gathered(self, full_tensor: Tensor | None) -> None:
+        self._gathered = full_tensor
+        self.base._root()._contents.has_gathered_view = True
+
+    @property
+    def data(self) -> Any:
+        if self._view.of_local is None or self._of.is_materialized:
+            return self.gathered
+        source = self._of.data
+        if self._local is None or self._local[0] is not source:
+            self._local = source, self._view.of_local(source)
+        return self._local[1]
+
+
+AnyContents = Contents | ViewContents

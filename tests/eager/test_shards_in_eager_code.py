@@ -1,0 +1,168 @@
+"""What users do with returned logits and hidden states stays sharded, forward and backward."""
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from models import Block
+from oracle import assert_close, attend, cp, recording, results
+from ranks import group
+
+import cp_compile
+from cp_compile import ShardedTensor, full, shard
+
+BATCH, LENGTH, WIDTH, VOCABULARY = 2, 48, 8, 64
+
+
+def log_probabilities(hidden, head, labels):
+    logits = F.linear(hidden, head)[:, :-1].double() / 0.7
+    chosen = logits.gather(-1, labels[:, 1:, None]).squeeze(-1)
+    return (chosen - torch.stack([row.logsumexp(-1) for row in logits])).sum(1)
+
+
+def entropy(hidden, head, labels):
+    pieces = (piece.log_softmax(-1) for piece in F.linear(hidden, head).flatten(0, 1).split(20))
+    return torch.cat([-(x.exp() * x).sum(-1) for x in pieces]).reshape(labels.shape).mean()
+
+
+def cross_entropy(hidden, head, labels):
+    logits = F.layer_norm(hidden, (WIDTH,), head[0], head[1]) @ head.T
+    return F.cross_entropy(logits.div_(2).view(-1, VOCABULARY), labels.view(-1), ignore_index=3)
+
+
+def in_pieces(hidden, head, labels):
+    pieces = zip(hidden.flatten(0, 1).chunk(3), labels.flatten().chunk(3))
+    return sum(F.cross_entropy(F.linear(x, head), y, reduction="sum") for x, y in pieces)
+
+
+def chosen_tokens(hidden, head, labels):
+    return F.cross_entropy(F.linear(hidden[labels > 9], head), labels[labels > 9])
+
+
+def last_token(hidden, head, labels):
+    return F.linear(hidden, head)[:, -1].softmax(-1)
+
+
+class LogSumExp(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, hidden, head):
+        ctx.save_for_backward(hidden, head)
+        return (hidden @ head.T).logsumexp(-1)
+
+    @staticmethod
+    def backward(ctx, grad):
+        hidden, head = ctx.saved_tensors
+        weights = (hidden @ head.T).softmax(-1).mul_(grad[..., None])
+        return weights @ head, weights.flatten(0, 1).T @ hidden.flatten(0, 1)
+
+
+def custom_function(hidden, head, labels):
+    return LogSumExp.apply(hidden, head).mean()
+
+
+LOSSES = [log_probabilities, entropy, cross_entropy, in_pieces, chosen_tokens, last_token, custom_function]
+
+
+def _inputs(length=LENGTH):
+    x, head = torch.randn(BATCH, length, WIDTH), torch.randn(VOCABULARY, WIDTH)
+    return x.requires_grad_(), head.requires_grad_(), torch.randint(VOCABULARY, (BATCH, length))
+
+
+def _loss(loss, is_compiled):
+    compiled = cp(lambda x, *rest: loss(attend(x), *rest), fullgraph=False) if is_compiled else cp(attend)
+    for length in (LENGTH, 57)[: 2 - is_compiled]:
+        inputs = _inputs(length)
+        with cp_compile.measure() as found:
+            actual = results(compiled if is_compiled else lambda x, *rest: loss(compiled(x), *rest), inputs)
+        assert_close(actual, results(lambda x, *rest: loss(attend(x), *rest), inputs))
+        # The gradient of x is gathered, and at most one more tensor of that size.
+        assert found.sharded_share == 1 and found.gathered_bytes <= 2.2 * inputs[0].nbytes, found
+
+
+@pytest.mark.parametrize("loss", LOSSES)
+def test_a_loss_in_eager_code(pool, loss):
+    pool.run(2 + LOSSES.index(loss) % 2, _loss, loss, False)
+
+
+@pytest.mark.parametrize("loss", [in_pieces, chosen_tokens])
+def test_a_compiled_loss_in_pieces_or_on_chosen_tokens(pool, loss):
+    pool.run(2, _loss, loss, True)
+
+
+def _into_another_graph(compiler):
+    block = Block(WIDTH, 2)
+
+    def around(inner):
+        def program(x):
+            hidden = inner(x)
+            return inner(hidden[:, 3:]), inner(hidden.flip(1) * 2), inner(hidden.mT.contiguous().mT[1:])
+
+        return program
+
+    compiled, parameters = around(cp(block, compiler=compiler)), dict(block.named_parameters())
+    for length in (LENGTH, 57):
+        inputs = _inputs(length)[:1]
+        with recording() as record:
+            assert_close(results(compiled, inputs, None, parameters), results(around(block), inputs, None, parameters))
+        assert [plan.call.group.size for plan in record.attention] == [2] * 4
+
+
+@pytest.mark.parametrize("compiler", ["eager", pytest.param("inductor", marks=pytest.mark.slow)])
+def test_results_and_views_go_on_into_a_graph(pool, compiler):
+    pool.run(2, _into_another_graph, compiler)
+
+
+def _gradients_of_plain_tensors():
+    x, table = _inputs()[0], torch.randn(LENGTH + 5, WIDTH, requires_grad=True)
+    plain = cp(lambda x: attend(x).sin(), outputs="full")(x)
+    (shard(x.detach(), 1) * table[:LENGTH] * plain).sum().backward()
+    assert type(table.grad) is type(x.grad) is torch.Tensor
+    torch.testing.assert_close(table.grad[:LENGTH], (x * plain).sum(0))
+
+
+def test_the_gradient_of_a_plain_tensor_is_plain(pool):
+    pool.run(2, _gradients_of_plain_tensors)
+
+
+def _disagreeing(how):
+    x, _, labels = _inputs()
+    hidden, rank = cp(attend)(x), group().rank()
+    differing = {"number": lambda: hidden * (1 + rank), "tensor": lambda: hidden * (labels[..., None] + rank)}[how]
+    for use in (full, torch.sum, cp(attend), lambda y: y.local.sum().backward()):
+        with pytest.raises(cp_compile.RankMismatchError, match="Eager ops on a sharded tensor must be the same"):
+            use(differing())
+
+
+@pytest.mark.parametrize("how", ["number", "tensor"])
+def test_ranks_whose_eager_ops_differ_all_raise(pool, how):
+    pool.run(2, _disagreeing, how)
+
+
+def _one_rank_looks():
+    x = _inputs()[0].detach()
+    with cp_compile.config.patch(gather_timeout=0.5):
+        hidden = shard(x, 1)
+    last = hidden[:, -1]
+    if group().rank() == 0:
+        doubled = 2 * hidden[:, 1:]
+        assert isinstance(doubled, ShardedTensor) and last[0].equal(x[0, -1])
+        torch.testing.assert_close(doubled.local, 2 * x[:, 1:][:, doubled.positions])
+        with pytest.raises(cp_compile.RankMismatchError, match=r"cp_compile\.full"):
+            doubled.sum()
+    dist.barrier(group())
+    last[1] = 0
+    x[1, -1] = 0
+    assert full(hidden).equal(x)
+
+
+def test_what_one_rank_alone_computes_changes_nothing_for_the_others(pool):
+    pool.run(2, _one_rank_looks)
+
+
+def _large_gather():
+    with pytest.warns(cp_compile.ShardingWarning, match=r"aten.sort.* at .*test_shards_in_eager_code.py:\d+"):
+        shard(torch.zeros(4, 1 << 21), 0).sort(0)
+
+
+def test_a_large_gather_is_reported_with_its_line(pool):
+    pool.run(2, _large_gather)

@@ -1,0 +1,120 @@
+"""``prepare`` within the real libraries: a run equals the same script on world / cp processes without us."""
+
+import os
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+import training_runs as runs
+from oracle import assert_as_exact, assert_close, recording
+from ranks import Pool
+
+import cp_compile
+
+FSDP = {"fsdp": True, "fsdp_config": {"version": 2}, "save_strategy": "no"}
+PACKED = {"packing": True, "max_length": 128, "gradient_accumulation_steps": 1}
+#: Each with its function, that function's arguments, and the ranks and `cp` to which `make test-all` keeps.
+RUNS = {
+    "SFT": (runs.sft, {}, (4, 2)),
+    "SFT, packed, LoRA": (runs.sft, PACKED | {"lora": True}, (2, 2)),
+    "SFT, FSDP2": (runs.sft, FSDP, (4, 2)),
+    "DPO": (runs.dpo, {}, (2, 2)),
+    "GRPO": (runs.grpo, {}, (4, 2)),
+    "reward modelling": (runs.reward_modelling, {}, (2, 2)),
+    "Trainer, resumed": (runs.trainer, {"resumes": True}, (2, 2)),
+    "accelerate": (runs.accelerate_loop, {}, (4, 2)),
+    "Lightning": (runs.lightning_module, {}, (4, 2)),
+}
+#: CP_COMPILE_WORLDS=all tries each run on each of these.
+WORLDS = [(2, 2), (4, 2), (4, 4)] if os.environ.get("CP_COMPILE_WORLDS") == "all" else []
+
+
+@pytest.fixture(scope="module")
+def launch():
+    """Runs a script on a world of so many ranks, as under torchrun."""
+    pools = {size: Pool(size) for size in (1, 2, 4)}
+    yield lambda size, *args, **kwargs: pools[size].run(size, _launched, *args, timeout=900, **kwargs)
+    for pool in pools.values():
+        pool.close()
+
+
+def _launched(script, folder, cp, **kwargs):
+    from accelerate.state import AcceleratorState, GradientState
+
+    rank, size = str(dist.get_rank()), str(dist.get_world_size())
+    variables = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": size, "LOCAL_WORLD_SIZE": size, "GROUP_RANK": "0"}
+    variables |= {"MASTER_ADDR": "127.0.0.1", "TORCHELASTIC_RUN_ID": "test"}
+    AcceleratorState._reset_state(True)
+    GradientState._reset_state()
+    with mock.patch.dict(
+        os.environ, variables | {"CP_COMPILE_COMPILER": os.environ.get("CP_COMPILE_COMPILER", "eager")}
+    ):
+        return script(folder, cp, **kwargs)
+
+
+def tensors(run):
+    return {name: torch.tensor(x, dtype=torch.float64) for name, x in run.weights.items()}
+
+
+def assert_sharded(run, cp):
+    """A rank does at most 1.1 / P of the FLOPs."""
+    share = run.measurement.sharded_share
+    assert share + cp * (1 - share) <= 1.1 and not run.late_compiles, (str(run.measurement), run.late_compiles)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "world"), [(name, x) for name, run in RUNS.items() for x in WORLDS or run[2:]], ids=str
+)
+def test_a_run_equals_the_one_without_us(launch, tmp_path, name, world):
+    (script, arguments, _), (ranks, cp) = RUNS[name], world
+    plain = {key: x for key, x in arguments.items() if key not in FSDP}
+    expected = launch(ranks // cp, script, tmp_path / "without", None, **plain)[0]
+    found = launch(ranks, script, tmp_path / "with", cp, **arguments)
+    for run in found:
+        assert_close(tensors(run), tensors(expected))
+        assert_sharded(run, cp)
+    if arguments.get("resumes"):  # the summary covers the second half alone
+        expected.logged.pop(key := next(key for key in expected.logged if key.startswith("train_loss")))
+        found[0].logged.pop(key)
+    assert found[0].logged == pytest.approx(expected.logged, rel=1e-4, abs=1e-5)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("world", WORLDS or [(2, 2)], ids=str)
+def test_bfloat16_is_as_exact_as_without_us(launch, tmp_path, world):
+    ranks, cp = world
+    exact, expected = (launch(ranks // cp, runs.sft, tmp_path / str(x), None, bf16=x)[0] for x in (False, True))
+    found = launch(ranks, runs.sft, tmp_path / "with", cp, bf16=True)[0]
+    assert_as_exact(tensors(found), tensors(expected), tensors(exact))
+    assert_sharded(found, cp)
+
+
+def _bad_calls():
+    for target, arguments, words in (
+        (torch.nn.Linear(2, 2), {"cp": 3}, "must divide the number of ranks, 4"),
+        (torch.nn.Linear(2, 2), {"stratgy": "ring"}, "Did you mean 'strategy'"),
+        (lambda x: x, {}, "takes an nn.Module"),
+    ):
+        with pytest.raises((ValueError, TypeError), match=words):
+            cp_compile.prepare(target, **arguments)
+
+
+def test_bad_calls_name_the_fix(world):
+    world(_bad_calls)
+
+
+def _generation():
+    from models import causal_lm, tokens
+
+    model, ids = causal_lm(num_hidden_layers=1).eval(), tokens(40)
+    expected, names = model.generate(ids, max_new_tokens=2), list(model.state_dict())
+    assert cp_compile.prepare(model, cp=2, compiler="eager") is model and list(model.state_dict()) == names
+    with recording() as record:
+        assert model.generate(ids, max_new_tokens=2).equal(expected)
+    assert record.attention[0].call.group.size == 2
+
+
+def test_a_prepared_model_generates_sharded(world):
+    world(_generation)
