@@ -9,6 +9,7 @@ import os
 import statistics
 import tempfile
 import time
+import timeit
 from unittest import mock
 
 import harness
@@ -18,6 +19,7 @@ import torch.distributed as dist
 from harness import Table, seconds, timed
 from torch._dynamo.utils import counters
 
+import cp_compile
 from cp_compile.attention import digest
 from cp_compile.attention.plan import Plans
 from cp_compile.comm.group import Group
@@ -120,7 +122,37 @@ def generation(device, lengths):
     table.finish()
 
 
+def eager_ops(device, lengths):
+    """On tensors so small that the op's own work does not count. A plan is made at the first call of each size."""
+    table = Table("eager", "op", "on a plain tensor", "on a shard", "at a new length")
+    weight = torch.randn(8, 8, device=device)
+    ops = {
+        "`x * 2`": lambda x: x * 2,
+        "`x + x`": lambda x: x + x,
+        "`x.double()`": lambda x: x.double(),
+        "`x.softmax(-1)`": lambda x: x.softmax(-1),
+        "`x[:-1]`": lambda x: x[:-1],
+        "`x @ weight`": lambda x: x @ weight,
+        "`x.sum()`, which communicates": lambda x: x.sum(),
+    }
+
+    def microseconds(op, x, calls, repeats):
+        return f"{1e6 * min(timeit.repeat(lambda: op(x), number=calls, repeat=repeats)) / calls:.0f} us"
+
+    plain, fresh = (torch.randn(lengths[0] + extra, 8, device=device) for extra in (0, 1))
+    for name, op in ops.items():
+        steady = [microseconds(op, x, 200, 5) for x in (plain, cp_compile.shard(plain, 0))]
+        table.row(name, *steady, microseconds(op, cp_compile.shard(fresh, 0), 1, 1))
+    table.finish()
+
+
 if __name__ == "__main__":
     harness.main(
-        __doc__, {"step": (step, [4096]), "compiling": (compiling, [512]), "generation": (generation, [2000, 16384])}
+        __doc__,
+        {
+            "step": (step, [4096]),
+            "eager": (eager_ops, [32]),
+            "compiling": (compiling, [512]),
+            "generation": (generation, [2000, 16384]),
+        },
     )

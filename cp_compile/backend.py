@@ -15,6 +15,7 @@ from cp_compile.comm.mesh import find_group
 from cp_compile.comm.state import start_heartbeat
 from cp_compile.compat.autograd import in_backward
 from cp_compile.compat.dynamo import is_compiling_autograd, recompile_unless, replace_default
+from cp_compile.compat.tensors import is_fake
 from cp_compile.integrations import averaging
 from cp_compile.kernels.choice import sdpa_backends
 from cp_compile.options import resolve, split_options
@@ -60,7 +61,9 @@ def backend(
 
     pipeline.run_before_autograd(job)
     compiled = _compile(job, theirs)
-    if not job.is_parallel and job.convention.is_dynamos:
+    # DDP cuts a graph into pieces, and shows each the fake outputs of the last. A real view may be a shard.
+    is_piece = group.size > 1 and any(isinstance(x, torch.Tensor) and is_fake(x) for x in inputs)
+    if not (job.is_parallel or is_piece) and job.convention.is_dynamos:
         return compiled
     group = group if job.is_parallel else Group()
     work = (job.flops or Flops()).on_one_rank(group.size)

@@ -21,24 +21,24 @@ def is_pristine(node: Node) -> bool:
     return write_count(value(node)) == 0 and not has_hidden_writes(node)
 
 
-def _storage(node: Node) -> int:
+def storage_of(node: Node) -> int:
     return storage_id(view_base(value(node)))
 
 
 def escaping_inputs(graph: Graph) -> set[Node]:
     """The inputs that the caller can see change: those written to, or viewed by an output."""
-    returned = {_storage(node) for node in outputs_of(graph) if is_tensor(node)}
+    returned = {storage_of(node) for node in outputs_of(graph) if is_tensor(node)}
     inputs = filter(is_tensor, graph.find_nodes(op="placeholder"))
-    return {node for node in inputs if not is_pristine(node) or _storage(node) in returned}
+    return {node for node in inputs if not is_pristine(node) or storage_of(node) in returned}
 
 
 def unshared_outputs(graph: Graph) -> dict[int, Node]:
     """By number, the plain tensors that share storage with nothing else that the caller sees."""
     outputs = outputs_of(graph)
-    users = collections.Counter(map(_storage, filter(is_tensor, [*graph.find_nodes(op="placeholder"), *outputs])))
+    users = collections.Counter(map(storage_of, filter(is_tensor, [*graph.find_nodes(op="placeholder"), *outputs])))
     return {
         number: node
         for number, node in enumerate(outputs)
         if is_tensor(node) and not is_foreign_subclass(value(node))
-        if value(node).ndim and value(node).layout == torch.strided and users[_storage(node)] == 1
+        if value(node).ndim and value(node).layout == torch.strided and users[storage_of(node)] == 1
     }

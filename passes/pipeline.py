@@ -25,10 +25,12 @@ from cp_compile.passes.memory.heads import hoist_slices, postpone_logits
 from cp_compile.passes.reports import report_fallbacks, report_skipped_attention, warn_if_sharding_stops
 from cp_compile.passes.sharding.boundaries import classify_outputs, keep_outputs_sharded, probed_outputs, return_shards
 from cp_compile.passes.sharding.canonical import canonicalize
+from cp_compile.passes.sharding.learning import apply_learned_axes, teach_axes
 from cp_compile.passes.sharding.partition import partition
 from cp_compile.passes.sharding.propagate import propagate
 from cp_compile.passes.sharding.randomness import index_random_numbers
 from cp_compile.passes.sharding.rules import rule_for
+from cp_compile.passes.views import return_input_views, return_view_bases
 
 log = logging.getLogger("cp_compile.passes")
 
@@ -50,6 +52,10 @@ def _has_peers(job: Job) -> bool:
     return job.group.size > 1
 
 
+def _is_real_and_has_peers(job: Job) -> bool:
+    return _has_peers(job) and not job.is_dry_run
+
+
 def _is_parallel(job: Job) -> bool:
     return job.is_parallel
 
@@ -61,10 +67,13 @@ def _chunks_in_parallel(job: Job) -> bool:
 DYNAMO, JOINT = False, True
 PASSES = [
     Pass(DYNAMO, note_sdpa_backends, lambda job: job.device.type == "cuda"),
-    Pass(DYNAMO, report_skipped_attention, _has_peers),
+    Pass(DYNAMO, report_skipped_attention, _is_real_and_has_peers),
     Pass(DYNAMO, capture),
+    Pass(DYNAMO, return_input_views, _has_peers),
     Pass(DYNAMO, take_inputs),
+    Pass(DYNAMO, apply_learned_axes, _is_real_and_has_peers),
     Pass(DYNAMO, classify_outputs),
+    Pass(DYNAMO, return_view_bases, _is_parallel),
     Pass(DYNAMO, postpone_logits, _chunks_in_parallel),
     Pass(DYNAMO, hoist_slices, _chunks_in_parallel),
     Pass(DYNAMO, return_formulas),
@@ -77,6 +86,7 @@ PASSES = [
     Pass(JOINT, index_random_numbers, _has_peers),
     Pass(JOINT, propagate, _has_peers),
     Pass(JOINT, keep_outputs_sharded, _has_peers),
+    Pass(JOINT, teach_axes, _is_real_and_has_peers),
     Pass(JOINT, count_flops),
     Pass(JOINT, report_fallbacks, _has_peers),
     Pass(JOINT, partition, _has_peers),

@@ -2,7 +2,7 @@
 
 import warnings
 
-from torch.fx import Graph
+from torch.fx import Graph, GraphModule, Node
 
 from cp_compile.comm.state import process_state
 from cp_compile.compat.autograd import follows_eager_attention
@@ -45,7 +45,7 @@ def report_fallbacks(graph: Graph, job: Job) -> None:
 
 def report_skipped_attention(_: Graph, job: Job) -> None:
     """Dynamo never tells of code that it skips, but autograd's record behind the graph's inputs does."""
-    if not job.is_dry_run and follows_eager_attention(job.inputs):
+    if follows_eager_attention(job.inputs):
         report(
             f"attention ran outside the compiled graphs, ahead of {users_line()}, so every rank did all of its work. "
             "If Dynamo skips a checkpoint around it, call cp_compile.prepare(model) in the place of torch.compile. "
@@ -55,14 +55,16 @@ def report_skipped_attention(_: Graph, job: Job) -> None:
         )
 
 
+def first_heavy_node(module: GraphModule) -> Node | None:
+    return next((node for node in all_nodes(module) if name_of(node) in _HEAVY), None)
+
+
 def warn_if_sharding_stops(_: Graph, job: Job) -> None:
-    heavy = (node for node in all_nodes(job.module) if name_of(node) in _HEAVY)
-    if not job.is_parallel and (node := next(heavy, None)):
+    if not job.is_parallel and (node := first_heavy_node(job.module)):
         warn_once(
             f"found no attention to shard and no sharded input in the graph around {source_line(node)}, so every "
-            "rank does all of its work. If a graph break cuts it off from the attention, remove the break. If "
-            "Dynamo skips a checkpoint around the attention, see docs/composing.md. Otherwise name the sequence with "
-            "cp_compile.shard(x, dim)."
+            "rank does all of its work. If a later graph shards its result, that ends with this call. Otherwise remove "
+            "the graph break that cuts it off from the attention, or name the sequence with cp_compile.shard(x, dim)."
         )
     if job.is_parallel and is_last_compile():
         warn_once(

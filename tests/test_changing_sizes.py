@@ -7,6 +7,8 @@ from models import causal_lm, tokens
 from oracle import assert_close, attend, cp, recording, results
 from ranks import group
 
+import cp_compile
+
 
 def epoch(program, batches, parameters=(), **options):
     """Each call matches, with no fallback gather and with attention sharded."""
@@ -60,6 +62,20 @@ def _chunks():
 @pytest.mark.slow
 def test_a_length_padded_and_cut_into_chunks(pool):
     pool.run(2, _chunks)
+
+
+def _flattened_output():
+    head, tail = cp(lambda x: attend(x)[:, 1:].flatten(0, 1)), cp(lambda rows: rows.square().mean())
+    for batch, length in ((2, 30), (3, 41), (4, 33)):
+        x = torch.randn(batch, length, 8, requires_grad=True)
+        assert isinstance(head(x), cp_compile.ShardedTensor)
+        with torch.compiler.set_stance("fail_on_recompile" if batch == 4 else "default"):
+            actual = results(lambda x: tail(head(x)), (x,))
+        assert_close(actual, results(lambda x: attend(x)[:, 1:].square().mean(), (x,)))
+
+
+def test_a_flattened_batch_of_changing_size_leaves_a_graph_sharded(pool):
+    pool.run(2, _flattened_output)
 
 
 def _grids():

@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch._dynamo.backends.common import aot_autograd
+from torch._functorch._aot_autograd.descriptors import PlainAOTInput
 from torch._functorch.aot_autograd import make_boxed_func
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch.fx import Graph, Node
@@ -55,3 +56,9 @@ def saved_for_backward(joint: torch.fx.Graph) -> list[torch.fx.Node]:
 
 def is_input_view(node: Any) -> bool:
     return node.op == "placeholder" or (getattr(node.target, "is_view", False) and is_input_view(node.args[0]))
+
+
+def input_number(placeholder: Node) -> int | None:
+    """Which of Dynamo's inputs a placeholder of the joint graph is, if it is one."""
+    description = placeholder.meta.get("desc")
+    return description.idx if isinstance(description, PlainAOTInput) else None

@@ -36,8 +36,3 @@ def fsdp_parameters(module: Any) -> Iterator[tuple[Any, frozenset[int]]]:
 
 def fsdp_unsharded(record: Any) -> Tensor | None:
     return getattr(record, "_unsharded_param", None)
-
-
-def spare_outputs(ddp: Any) -> None:
-    """Keep the search for unused parameters from copying the model's outputs."""
-    ddp._set_ddp_sink_clone(False)

@@ -98,6 +98,11 @@ def graph_break(module: torch.fx.GraphModule) -> str | None:
     return f"{places[-1] if places else 'an unknown line'} ({reason.reason.splitlines()[0]})"
 
 
+def plain_call(module: torch.nn.Module) -> Callable[..., Any]:
+    """Its ``forward`` with its hooks, which is what ``Module.compile`` compiles."""
+    return module._call_impl
+
+
 def compiled_call(module: torch.nn.Module) -> Any:
     """What ``Module.compile`` has put in the place of the module's call, or None."""
     return module._compiled_call_impl
@@ -106,6 +111,13 @@ def compiled_call(module: torch.nn.Module) -> Any:
 def set_compiled_call(module: torch.nn.Module, call: Callable[..., Any]) -> None:
     """Copies and pickles of the module leave it out."""
     module._compiled_call_impl = call
+
+
+def drop_repeated_hooks(module: torch.nn.Module, name: str) -> None:
+    """Keep only the first of its forward hooks that have this name. Dynamo guards on all of them."""
+    repeated = [key for key, hook in module._forward_hooks.items() if getattr(hook, "__name__", "") == name]
+    for key in repeated[1:]:
+        del module._forward_hooks[key]
 
 
 def is_module_state(placeholder: torch.fx.Node) -> bool:

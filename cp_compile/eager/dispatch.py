@@ -51,7 +51,9 @@ def run_sharded(op: Any, args: Any, kwargs: Any) -> Any:
     shards = [x for x in lazy if x._is_sharded()]
     if not shards:
         return _view_of_gathered(op, args, kwargs, fingerprint(op))
-    group = shards[0]._contents.group
+    contents, group = shards[0]._contents, shards[0]._contents.group
+    if op is aten.clone.default and not kwargs and isinstance(contents, Contents) and (copied := contents.free_copy()):
+        return ShardedTensor(copied, shards[0].shape, shards[0].stride())  # DDP clones every output
     if any(x._contents.group != group for x in shards[1:]) or any(x.layout != torch.strided for x in tensors):
         return NotImplemented
     if plan := group.part(EagerPlans).find(key, op, args, kwargs, group):

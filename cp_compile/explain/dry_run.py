@@ -129,7 +129,9 @@ class _DryRun:
             self.explanation.activation_bytes += found["saved"]
             evaluate = Evaluator(module.graph, known)
             boundaries = map(job.sharded_outputs.get, itertools.count())
-            return [self._output(*each, evaluate) for each in zip(outputs, examples, boundaries)]
+            return job.convention.with_views(
+                args, [self._output(*x, evaluate) for x in zip(outputs, examples, boundaries)]
+            )
 
         return run
 

@@ -11,7 +11,7 @@ from torch.nn import Parameter
 from cp_compile import ops
 from cp_compile.attention import ops as attention_ops
 from cp_compile.comm.state import gathered_bytes
-from cp_compile.compat.tensors import TorchDispatchMode, is_faking, run_kernel_of
+from cp_compile.compat.tensors import TorchDispatchMode, is_faking, is_wrapper, run_kernel_of
 from cp_compile.errors import users_line
 from cp_compile.explain.report import in_units
 from cp_compile.passes.attention_calls import ATTENTION
@@ -72,14 +72,14 @@ class Meter(TorchDispatchMode):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if any(kind not in (Tensor, Parameter) for kind in types):
+        if any(map(is_wrapper, types)):
             return NotImplemented  # a subclass goes first, and we then see its ops on plain tensors
+        if is_faking() or any(kind not in (Tensor, Parameter) for kind in types):  # a compiler is tracing
+            return op(*args, **kwargs)
         if op is ops.by_rows:
             with self:
                 return run_kernel_of(op, *args, **kwargs)
         result = op(*args, **kwargs)
-        if is_faking():
-            return result
         if getattr(op, "overloadpacket", None) in (x.overloadpacket for x in ATTENTION):
             count, is_sharded = attention_ops.flops(op, args)
             self._flops.add(count, None if is_sharded else users_line())

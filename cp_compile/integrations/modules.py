@@ -13,11 +13,11 @@ from torch.distributed.fsdp import FSDPModule
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
-from cp_compile.compat.data_parallel import spare_outputs
-from cp_compile.compat.dynamo import compiled_call, set_compiled_call
+from cp_compile.compat.dynamo import compiled_call, drop_repeated_hooks, plain_call, set_compiled_call
 from cp_compile.explain.meter import measure
 from cp_compile.integrations.averaging import reduce_once
 from cp_compile.integrations.recipe import Recipe
+from cp_compile.ir.layout import MIN_TOKENS_PER_RANK
 from cp_compile.passes.reports import report
 from cp_compile.runtime.sharded import ShardedTensor, take_apart
 
@@ -27,6 +27,11 @@ _MEASURED_CALL = 3
 _LEAST_SHARE = 0.75
 #: The attribute by which a layer of transformers calls ``checkpoint``.
 CHECKPOINT = "_gradient_checkpointing_func"
+#: transformers adds this hook again whenever checkpointing is switched on, as TRL does at each step.
+#: One is as good as many, and each new one would recompile the model.
+_REQUIRE_GRAD_HOOK = "make_inputs_require_grads"
+#: The arguments in which ``generate`` may pass the tokens that its cache lacks.
+_NEW_TOKENS = ("decoder_input_ids", "input_ids", "inputs_embeds")
 
 
 def compile_in_place(module: nn.Module, recipe: Recipe) -> None:
@@ -34,23 +39,34 @@ def compile_in_place(module: nn.Module, recipe: Recipe) -> None:
     for each in module.modules():
         is_called = each is module or hasattr(type(each), "generate")
         if is_called and getattr(compiled_call(each), "recipe", None) != recipe:
-            each.compile(backend="cp", options=recipe.options, **recipe.arguments)
-            set_compiled_call(each, _Call(each, compiled_call(each), recipe))
+            set_compiled_call(each, _Call(each, recipe))
 
 
 class _Call:
-    def __init__(self, module: nn.Module, compiled: Callable[..., Any], recipe: Recipe) -> None:
-        self.recipe, self._compiled, self._training_calls = recipe, compiled, 0
+    def __init__(self, module: nn.Module, recipe: Recipe) -> None:
+        self.recipe, self._eager, self._training_calls = recipe, plain_call(module), 0
+        self._compiled, self._prefill = recipe.compile(self._eager), recipe.compile(self._eager, outputs="full")
         self._layers = [x for x in module.modules() if hasattr(x, "gradient_checkpointing")]
+        self._embeddings = [x for x in module.modules() if isinstance(x, nn.Embedding)]
         self._layer_call = recipe.compile(_call)
 
     @torch.compiler.disable
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        for embedding in self._embeddings:
+            drop_repeated_hooks(embedding, _REQUIRE_GRAD_HOOK)
         if not torch.is_grad_enabled() or self.recipe.cp == 1:
-            return self._compiled(*args, **kwargs)
+            return self._for_inference(kwargs)(*args, **kwargs)
         self._training_calls += 1
         with self._compiling_within_checkpoints(), self._measured():
             return self._compiled(*args, **kwargs)
+
+    def _for_inference(self, kwargs: dict[str, Any]) -> Callable[..., Any]:
+        """``generate`` shards the prompt. Each rank then decodes alone, which is faster than exchanging at each token."""
+        has_cache = any(hasattr(x, "get_seq_length") for x in kwargs.values())
+        lengths = [kwargs[name].shape[1] for name in _NEW_TOKENS if kwargs.get(name) is not None]
+        if not (has_cache and lengths) or self.recipe.settings.outputs == "sharded":
+            return self._compiled
+        return self._prefill if lengths[0] >= MIN_TOKENS_PER_RANK * self.recipe.cp else self._eager
 
     @contextlib.contextmanager
     def _compiling_within_checkpoints(self) -> Iterator[None]:
@@ -74,7 +90,7 @@ class _Call:
         if found.sharded_share < _LEAST_SHARE:
             lines = "; ".join(found.flops.describe_lines(3))
             message = f"only {found.sharded_share:.0%} of a forward pass was sharded. Every rank ran {lines}."
-            report(message, self.recipe.is_strict, key="a measured pass")
+            report(message, self.recipe.settings.strict, key="a measured pass")
 
 
 def _is_hidden_from_dynamo(layer: nn.Module) -> bool:
@@ -105,8 +121,5 @@ def _checkpoint_shards(
 
 def leave_sums_to_wrappers(model: nn.Module) -> None:
     """Call it on what a library has made of a prepared module. That may be the module itself."""
-    wrappers = [x for x in model.modules() if isinstance(x, DistributedDataParallel | FSDPModule)]
-    if wrappers:
+    if any(isinstance(x, DistributedDataParallel | FSDPModule) for x in model.modules()):
         reduce_once(model)
-    if isinstance(model, DistributedDataParallel):
-        spare_outputs(model)

@@ -16,7 +16,7 @@ from torch import Tensor
 from cp_compile.comm import collectives
 from cp_compile.comm.mesh import find_group
 from cp_compile.comm.state import world_state
-from cp_compile.options import resolve, split_options
+from cp_compile.options import Settings, resolve, split_options
 
 _COMPILE_ARGUMENTS = ("mode", "dynamic", "fullgraph")
 
@@ -30,6 +30,7 @@ class Recipe:
     cp: int
     options: dict[str, Any]
     arguments: dict[str, Any]  # the others of ``torch.compile``
+    outputs: str = "auto"  # unless the user sets another
 
     @staticmethod
     def of(cp: int | None, options: dict[str, Any]) -> Recipe:
@@ -59,15 +60,17 @@ class Recipe:
         return dist.get_rank() // self.cp if dist.is_initialized() else 0
 
     @property
-    def is_strict(self) -> bool:
-        return resolve(split_options(None, self.options)[0]).strict
+    def settings(self) -> Settings:
+        """As the user has them."""
+        return resolve(split_options(None, self.options)[0])
 
     def with_sharded_outputs(self) -> Recipe:
         """For a library that makes every use of an output on all ranks."""
-        return dataclasses.replace(self, options={"outputs": "sharded"} | self.options)
+        return dataclasses.replace(self, outputs="sharded")
 
-    def compile(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        return torch.compile(function, backend="cp", options=self.options, **self.arguments)
+    def compile(self, function: Callable[..., Any], outputs: str | None = None) -> Callable[..., Any]:
+        options = {"outputs": outputs or self.outputs} if self.settings.outputs == "auto" else {}
+        return torch.compile(function, backend="cp", options=self.options | options, **self.arguments)
 
     def once_per_group(self, gathered: Tensor) -> Tensor:
         """From the tensors of all ranks, joined along the first dimension, that of each group's first."""

@@ -4,6 +4,7 @@ The passes before autograd fill it in, and the run time follows it at every call
 """
 
 import enum
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -18,7 +19,7 @@ class BoundaryShard(NamedTuple):
     """How a tensor is sharded between graphs. It says nothing of the length, so guards need not."""
 
     dim: int
-    outer: int = 1
+    outer: Size = 1
 
     def length(self, x: Tensor) -> Size:
         return x.shape[self.dim] // self.outer
@@ -51,8 +52,10 @@ class ExtraInput(NamedTuple):
 
 
 class ShardOutput(NamedTuple):
-    boundary: BoundaryShard
-    length: int  # the output whose first size is the global length
+    dim: int
+    sizes: int  # the output whose first sizes are the global length and `outer`
+    #: Whether `outer` may differ from call to call. Later graphs then take the dimension as one sequence.
+    is_outer_symbolic: bool
 
 
 class MaskOutput(NamedTuple):
@@ -62,19 +65,32 @@ class MaskOutput(NamedTuple):
     operands: Sequence[int]  # outputs
 
 
-class ElementwiseOp(NamedTuple):
+class UnaryOp(NamedTuple):
     """A function or a method's name, with its arguments after the tensor."""
 
     target: Any
     args: Sequence[Any]
     kwargs: dict[str, Any]
 
+    def __call__(self, x: Tensor) -> Any:
+        if isinstance(self.target, str):
+            return getattr(x, self.target)(*self.args, **self.kwargs)
+        return self.target(x, *self.args, **self.kwargs)
+
+
+class ViewOutput(NamedTuple):
+    """Eager ops make it from the input, or else the output, numbered `base`."""
+
+    base: int
+    is_of_input: bool
+    ops: Sequence[UnaryOp]
+
 
 class LogitsOutput(NamedTuple):
     """The graph returns the hidden states from which the logits follow."""
 
     weights: Sequence[int]  # the inputs that are the linear layer's weight and bias
-    tail: Sequence[ElementwiseOp]
+    tail: Sequence[UnaryOp]
     example: Tensor  # fake logits
 
 
@@ -89,6 +105,15 @@ class CallingConvention:
     shards: dict[int, ShardOutput] = field(default_factory=dict)
     masks: dict[int, MaskOutput] = field(default_factory=dict)
     logits: dict[int, LogitsOutput] = field(default_factory=dict)
+    views: dict[int, ViewOutput] = field(default_factory=dict)
+    #: Of the outputs whose sequence axis a later graph may name. See `runtime.provenance`.
+    output_keys: dict[int, str] = field(default_factory=dict)
+
+    def with_views(self, inputs: Sequence[Any], outputs: Sequence[Any]) -> list[Any]:
+        def made(view: ViewOutput) -> Tensor:
+            return functools.reduce(lambda x, op: op(x), view.ops, (inputs if view.is_of_input else outputs)[view.base])
+
+        return [made(self.views[number]) if number in self.views else x for number, x in enumerate(outputs)]
 
     @property
     def takes_shards(self) -> bool:
@@ -97,4 +122,5 @@ class CallingConvention:
     @property
     def is_dynamos(self) -> bool:
         """Whether the graph can be called just as Dynamo calls it."""
-        return all(x.form is Form.PLAIN for x in self.inputs) and not (self.shards or self.masks or self.logits)
+        changes_outputs = self.shards or self.masks or self.logits or self.views or self.output_keys
+        return all(x.form is Form.PLAIN for x in self.inputs) and not changes_outputs

@@ -19,14 +19,14 @@ def _never_runs(*_: Any) -> Tensor:
 
 
 def _fake_marker(rank_of: Callable[[int], int | None]) -> Callable[..., Tensor]:
-    def fake(x: Tensor, dim: int, outer: int, length: Size, ranks: int, rank: int) -> Tensor:
+    def fake(x: Tensor, dim: int, outer: Size, length: Size, ranks: int, rank: int) -> Tensor:
         shape = BoundaryShard(dim, outer).shard(length, ranks).shape(x.shape, rank_of(rank))
         return torch.empty_permuted(shape, dim_order(x), dtype=x.dtype, device=x.device)
 
     return fake
 
 
-_MARKER = "(Tensor x, int dim, int outer, SymInt length, int ranks, int rank) -> Tensor"
+_MARKER = "(Tensor x, int dim, SymInt outer, SymInt length, int ranks, int rank) -> Tensor"
 to_local = define(f"to_local{_MARKER}", _never_runs, _fake_marker(lambda rank: rank))
 from_local = define(f"from_local{_MARKER}", _never_runs, _fake_marker(lambda rank: None))
 #: Says that `dim` is a sequence, for attention that has to stay as the program wrote it.

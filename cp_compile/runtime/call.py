@@ -13,10 +13,12 @@ from cp_compile.comm.state import History
 from cp_compile.compat.autograd import backward_task, compiled_backward, has_hooks, is_batched, next_node
 from cp_compile.compat.distributed import in_pipeline_trial
 from cp_compile.compat.tensors import is_faking, is_foreign_subclass, local_part, write_count
-from cp_compile.ir.convention import CallingConvention, Form, Input
+from cp_compile.ir.convention import BoundaryShard, CallingConvention, Form, Input, ShardOutput
 from cp_compile.options import Settings
 from cp_compile.runtime import lazy, lazy_mask, logits, sharded
 from cp_compile.runtime.activity import Work, activity
+from cp_compile.runtime.contents import Contents
+from cp_compile.runtime.provenance import provenance
 
 
 @dataclass(eq=False)
@@ -47,14 +49,23 @@ class CompiledGraph:
         is_alone = self.group.size == 1 or is_faking()
         returned, call = (self.compiled(*plain), 0) if is_alone else self._run(args, plain)
         outputs = list(returned[: convention.output_count])
-        for number, (boundary, length) in convention.shards.items():
-            origin = boundary, returned[length].shape[0], self.group, f"{call}.{number}"
-            outputs[number] = sharded.from_local(returned[number], *origin, self.settings.gather_timeout)
+        for number, output in convention.shards.items():
+            outputs[number] = self._wrapped(returned[number], output, returned[output.sizes], f"{call}.{number}")
         for number, head in convention.logits.items():
             outputs[number] = logits.postponed(head, outputs[number], returned[number], [args[i] for i in head.weights])
         for number, (formula, operands) in convention.masks.items():
             outputs[number] = lazy_mask.from_outputs(returned[number], formula, [returned[i] for i in operands])
-        return outputs
+        for number, key in convention.output_keys.items():
+            provenance().keys[outputs[number]] = key
+        return convention.with_views(args, outputs) if convention.views else outputs
+
+    def _wrapped(self, local: Tensor, output: ShardOutput, sizes: Tensor, identity: str) -> Tensor:
+        length, outer, _ = sizes.shape
+        shard = BoundaryShard(output.dim, outer).shard(length, self.group.size)
+        boundary = BoundaryShard(output.dim, 1 if output.is_outer_symbolic else outer)
+        contents = Contents(local, boundary, self.group, identity, self.settings.gather_timeout)
+        contents.shard = shard if output.is_outer_symbolic else None
+        return sharded.from_local(local, contents, shard)
 
     def _run(self, args: Sequence[Any], plain: list[Any]) -> tuple[list[Any], int]:
         """The outputs, and the call's number."""
@@ -150,7 +161,7 @@ def _initialised(x: Any, formal: Input) -> Any:
 
 
 def _unwrapped(x: Any, formal: Input) -> Any:
-    if formal.form is Form.PLAIN:
+    if not isinstance(x, lazy.LazyTensor):
         return x
     if formal.form is Form.FORMULA:
         return x._stored.new_empty(()).expand(x.shape)

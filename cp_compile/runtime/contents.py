@@ -71,6 +71,10 @@ class Contents:
     def like(self) -> Tensor:
         return self.data
 
+    def free_copy(self) -> Contents | None:
+        """A copy that costs nothing, as of a value that is yet to be computed."""
+        return None
+
     @staticmethod
     def derived(source: AnyContents, data: Tensor, shard: Shard, lineage: Lineage) -> Contents:
         """For what an eager op has computed from `source`."""

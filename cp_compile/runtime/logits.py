@@ -1,5 +1,6 @@
 """Logits that a graph returns beside their loss. They are computed only if somebody reads them."""
 
+import copy
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -23,8 +24,8 @@ from cp_compile.runtime.sharded import ShardedTensor
 def _compute(head: LogitsOutput, hidden: Tensor, *weights: Tensor) -> Tensor:
     with torch.autocast(hidden.device.type, enabled=False):
         x = F.linear(hidden, *(weight.to(hidden.dtype) for weight in weights))
-        for target, args, kwargs in head.tail:
-            x = getattr(x, target)(*args, **kwargs) if isinstance(target, str) else target(x, *args, **kwargs)
+        for op in head.tail:
+            x = op(x)
     return x
 
 
@@ -36,6 +37,9 @@ class _Postponed(Contents):
     @property
     def like(self) -> Tensor:
         return self._like  # type: ignore[attr-defined]
+
+    def free_copy(self) -> Contents | None:
+        return None if "data" in vars(self) else copy.copy(self)
 
     @functools.cached_property
     def data(self) -> Tensor:  # type: ignore[override]

@@ -185,14 +185,13 @@ def _wrap(local: Tensor, like: Contents, shape: Any, suffix: str) -> ShardedTens
 class Origin(NamedTuple):
     """Which output of a graph a shard is, and how it is sharded."""
 
-    boundary: BoundaryShard
     shard: Shard
     group: Group
     identity: str
 
     @staticmethod
     def of(x: ShardedTensor) -> Origin:
-        return Origin(x._contents.boundary, x._shard(), x._contents.group, x._contents.identity)
+        return Origin(x._shard(), x._contents.group, x._contents.identity)
 
     def local_gradient(self, grad: Tensor) -> Tensor:
         if not isinstance(grad, ShardedTensor):
@@ -207,9 +206,8 @@ class Origin(NamedTuple):
 
 class _FromLocal(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, local: Tensor, contents: Contents, length: int) -> ShardedTensor:
-        shard = contents.boundary.shard(length, contents.group.size)
-        ctx.origin = Origin(contents.boundary, shard, contents.group, contents.identity)
+    def forward(ctx: Any, local: Tensor, contents: Contents, shard: Shard) -> ShardedTensor:
+        ctx.origin = Origin(shard, contents.group, contents.identity)
         ctx.set_materialize_grads(False)
         return _wrap(local, contents, shard.shape(local.shape, None), "")
 
@@ -243,10 +241,8 @@ def check_gradients(group: Group, call: str, grads: Mapping[int, Any]) -> None:
     Agreement(group, place | facts)
 
 
-def from_local(
-    local: Tensor, boundary: BoundaryShard, length: int, group: Group, identity: str, timeout: float
-) -> ShardedTensor:
-    return _FromLocal.apply(local, Contents(local, boundary, group, identity, timeout), length)
+def from_local(local: Tensor, contents: Contents, shard: Shard) -> ShardedTensor:
+    return _FromLocal.apply(local, contents, shard)
 
 
 _local_of: Callable[[ShardedTensor, bool], Tensor] = untraced(lambda *args: _Local.apply(*args))
@@ -262,9 +258,9 @@ def take_apart(x: ShardedTensor) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
     contents = x._contents
     if not x._is_sharded():
         return full_view(x), lambda full_tensor: full_tensor
-    local, length = local_for_graph(x), contents.boundary.length(x)
-    like = dataclasses.replace(Contents.derived(contents, torch.empty(0), x._shard(), contents.lineage), shard=None)
-    return local, lambda part: _FromLocal.apply(part, like, length)
+    shard = x._shard_between_graphs()
+    like = Contents.derived(contents, torch.empty(0), shard, contents.lineage)
+    return local_for_graph(x), lambda part: from_local(part, like, shard)
 
 
 class _Shard(torch.autograd.Function):

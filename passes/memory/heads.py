@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch.fx import Graph, Node
 
 from cp_compile.compat.tensors import is_foreign_subclass, is_torch_function
-from cp_compile.ir.convention import ElementwiseOp, LogitsOutput
+from cp_compile.ir.convention import LogitsOutput, UnaryOp
 from cp_compile.ir.sizes import same
 from cp_compile.passes.aliasing import is_pristine, unshared_outputs
 from cp_compile.passes.builder import Builder
@@ -59,7 +59,7 @@ def postpone_logits(graph: Graph, job: Job) -> None:
             dtype = value(logits.linear).dtype
             with Builder(graph).before(logits.linear) as build:
                 set_output(graph, number, build.contiguous(build.cast(hidden, dtype)))
-            tail = [ElementwiseOp(x.target, x.args[1:], dict(x.kwargs)) for x in logits.tail]
+            tail = [UnaryOp(x.target, x.args[1:], dict(x.kwargs)) for x in logits.tail]
             job.convention.logits[number] = LogitsOutput(list(map(inputs.index, weights)), tail, value(node))
 
 

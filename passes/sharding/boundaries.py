@@ -77,23 +77,30 @@ def keep_outputs_sharded(joint: Graph, job: Job) -> None:
         shard = sharding.placement(node)
         if not (is_ordered_shard(shard) and value(node).is_floating_point() and sharding.is_long(shard.layout.length)):
             continue
-        if job.gathers_outputs or number >= job.convention.output_count or not isinstance(as_sympy(shard.outer), int):
+        if job.gathers_outputs or number >= job.convention.output_count:
             continue
         if sharding.is_anchored(node) or number in job.trained_outputs:
-            boundary = job.sharded_outputs[number] = BoundaryShard(shard.dim, as_sympy(shard.outer))
+            boundary = job.sharded_outputs[number] = BoundaryShard(shard.dim, _number(shard.outer))
             sharding.strategies[probe] = OpStrategy([boundary.shard(shard.layout.length, job.group.size)], [REPLICATED])
 
 
-def return_shards(graph: Graph, job: Job) -> None:
-    """Return this rank's shard of each sharded output, and an empty tensor of its length.
+def _number(size: Size) -> Size:
+    """A plain int, if it is one."""
+    return as_sympy(size) if isinstance(as_sympy(size), int) else size
 
-    DDP's graph splitting cannot return the length itself.
+
+def return_shards(graph: Graph, job: Job) -> None:
+    """Return this rank's shard of each sharded output, and an empty tensor of its sizes.
+
+    DDP's graph splitting cannot return the sizes themselves.
     """
     with Builder(graph).before(graph.output_node()) as build:
         for number, boundary in job.sharded_outputs.items():
             node = outputs_of(graph)[number]
-            length = build.sizes(boundary.length(value(node)))
-            local = graph.call_function(ops.to_local, (node, *boundary, length, job.group.size, job.group.rank))
+            outer, length = build.sizes((boundary.outer, boundary.length(value(node))))
+            place = boundary.dim, outer, length, job.group.size, job.group.rank
+            local = graph.call_function(ops.to_local, (node, *place))
             set_output(graph, number, local)
-            empty = build(aten.empty.memory_format, [length, 0], device="cpu")
-            job.convention.shards[number] = ShardOutput(boundary, append_output(graph, empty))
+            is_symbolic = not isinstance(outer, int)
+            empty = build(aten.empty.memory_format, [length, outer, 0], device="cpu")
+            job.convention.shards[number] = ShardOutput(boundary.dim, append_output(graph, empty), is_symbolic)

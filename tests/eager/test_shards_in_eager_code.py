@@ -43,6 +43,12 @@ def last_token(hidden, head, labels):
     return F.linear(hidden, head)[:, -1].softmax(-1)
 
 
+def fused_by_torch(hidden, head, labels):
+    options = torch.nn.LinearCrossEntropyOptions(batch_chunk_size=16)
+    classes = {"weight": torch.arange(1.0, VOCABULARY + 1), "ignore_index": 3}
+    return F.linear_cross_entropy(hidden.flatten(0, 1), head, labels.flatten(), options=options, **classes)
+
+
 class LogSumExp(torch.autograd.Function):
     @staticmethod
     def forward(ctx, hidden, head):
@@ -61,6 +67,7 @@ def custom_function(hidden, head, labels):
 
 
 LOSSES = [log_probabilities, entropy, cross_entropy, in_pieces, chosen_tokens, last_token, custom_function]
+LOSSES += [fused_by_torch]
 
 
 def _inputs(length=LENGTH):
@@ -84,7 +91,7 @@ def test_a_loss_in_eager_code(pool, loss):
     pool.run(2 + LOSSES.index(loss) % 2, _loss, loss, False)
 
 
-@pytest.mark.parametrize("loss", [in_pieces, chosen_tokens])
+@pytest.mark.parametrize("loss", [in_pieces, chosen_tokens, fused_by_torch])
 def test_a_compiled_loss_in_pieces_or_on_chosen_tokens(pool, loss):
     pool.run(2, _loss, loss, True)
 

@@ -3,10 +3,11 @@
 import pytest
 import torch
 from models import causal_lm, tokens
-from oracle import assert_as_exact, attend, check, cp, recording
+from oracle import assert_as_exact, assert_close, attend, check, cp, recording, results
 from ranks import group
 from torch.nn.parallel import DistributedDataParallel
 
+import cp_compile
 from cp_compile import full, shard
 
 
@@ -132,3 +133,39 @@ def _outputs_cast_under_ddp():
 
 def test_ddp_with_accelerates_cast_of_the_outputs(pool):
     pool.run(2, _outputs_cast_under_ddp)
+
+
+def _ahead_of_attention():
+    weight = torch.randn(8, 8, requires_grad=True)
+
+    def program(x, weight):
+        hidden = (x @ weight).tanh()
+        torch._dynamo.graph_break()
+        return attend(hidden).sum()
+
+    compiled, shares = cp(program, fullgraph=False), []
+    for length in (32, 32, 41):
+        inputs = torch.randn(2, length, 8), weight
+        with cp_compile.measure() as found:
+            actual = results(compiled, inputs)
+        assert_close(actual, results(program, inputs))
+        shares.append(found.sharded_share)
+    assert shares[0] < 1 == shares[1] == shares[2]
+
+
+def test_a_graph_ahead_of_the_first_attention_is_sharded_from_its_second_call(pool):
+    pool.run(2, _ahead_of_attention)
+
+
+def _view_of_an_input():
+    x = torch.randn(2, 16, 8)
+    hidden = shard(x, 1)
+    with cp_compile.measure() as found:
+        view, total = cp(lambda h: (h[:, 1:].mT, h.sum()))(hidden)
+        view.zero_()
+    torch.testing.assert_close(total, x.sum())
+    assert not found.gathered_bytes and full(hidden).equal(x * (torch.arange(16) == 0)[:, None])
+
+
+def test_a_returned_view_of_a_sharded_input_stays_sharded_and_a_view(pool):
+    pool.run(2, _view_of_an_input)

@@ -121,11 +121,12 @@ def _aliases():
     inputs = [*qkv(19), torch.zeros(2, 4, 19, 8)]
     check(program, *inputs)
     out, row, _, total = cp(program)(*inputs)
-    assert total is inputs[3] and type(out) is type(row) is torch.Tensor
-    assert row.untyped_storage().data_ptr() == out.untyped_storage().data_ptr()
+    assert total is inputs[3] and type(out) is type(row) is ShardedTensor
+    row.detach().zero_()
+    assert not full(out)[0].any() and full(out)[1].all()
 
 
-def test_aliased_and_mutated_tensors_stay_whole(pool):
+def test_outputs_keep_their_aliases_and_inputs_their_writes(pool):
     pool.run(2, _aliases)
 
 

@@ -27,6 +27,7 @@ from cp_compile.passes.nodes import is_tensor, value
 from cp_compile.passes.reports import Warned
 from cp_compile.passes.sharding.rules import rule_for
 from cp_compile.passes.sharding.verify import collective_sequence
+from cp_compile.runtime.provenance import provenance
 
 _groups = {}
 _PRELOADED = ["cp_compile.backend", "transformers.models.llama.modeling_llama", "torch._dynamo.trace_rules"]
@@ -80,7 +81,7 @@ def _serve(rank, size, kind, address, pipe):
     dist.init_process_group("nccl" if kind == "nccl" else "gloo", f"file://{address}", timeout, size, rank)
     _groups.update({n: dist.new_group(list(range(n)), timeout) for n in range(1, size + 1)})
     # Every rank must make every group, or their names go out of step.
-    _groups["alone"], _groups["neighbours"] = (dist.new_subgroups(n, timeout=timeout)[0] for n in (1, 2))
+    _groups["alone"], _groups["neighbours"] = (dist.new_subgroups(n, timeout=timeout)[0] for n in (1, min(size, 2)))
     _groups["across"] = dist.new_subgroups_by_enumeration([[0, 2], [1, 3]], timeout)[0] if size >= 4 else None
     while task := pipe.recv():
         ranks, function, args, kwargs = task
@@ -89,6 +90,7 @@ def _serve(rank, size, kind, address, pipe):
         torch.manual_seed(0)
         process_state.part(Warned).clear()
         wrappers().teams.clear()
+        provenance().sequence_dims.clear()
         try:
             with cp_compile.config.patch(mesh=group()), noting_collectives() as collectives:
                 pipe.send((True, function(*args, **kwargs), collectives))

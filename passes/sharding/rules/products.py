@@ -3,8 +3,8 @@
 import torch
 from torch.fx import Node
 
-from cp_compile.ir.placement import SUM
-from cp_compile.passes.nodes import aten, results_of, tensor_operands, value, with_operands
+from cp_compile.ir.placement import REPLICATED, SUM
+from cp_compile.passes.nodes import arguments, aten, results_of, tensor_operands, value, with_operands
 from cp_compile.passes.sharding.builder import ShardBuilder
 from cp_compile.passes.sharding.decisions import OpStrategy, Sharding
 from cp_compile.passes.sharding.factors import equation
@@ -46,3 +46,29 @@ def _grouped_product(node: Node, offer: Offer, sharding: Sharding) -> OpStrategy
 
 
 declare(aten._grouped_mm, is_costly=True)
+
+
+@rule("torch_nn::_linear_cross_entropy_batch_chunked", is_costly=True)
+def _linear_cross_entropy(node: Node, offer: Offer, sharding: Sharding) -> OpStrategy | None:
+    """It gives the loss and its three gradients. Each rank sums over its own rows, and a mean divides by all."""
+    named, shard = arguments(node), offer.shard
+    if offer.is_result or offer.slot != 0 or shard.dim != 0 or value(named["target"]).ndim != 1:
+        return None
+
+    def emit(build: ShardBuilder, operands: list[Node]) -> list[Node]:
+        local = dict(zip(named, with_operands(node, operands)[0]))
+        target = local["target"]
+        sums = build(node.target, *(local | {"target": build.take(target, shard), "reduction": "sum"}).values())
+        results = [build.item(sums, number) for number in range(4)]
+        if named["reduction"] == "sum":
+            return results
+        counts = build(aten.ne.Scalar, target, named["ignore_index"])
+        if local["weight"] is not None:
+            classes = build(aten.mul.Tensor, target, counts)
+            counts = build(aten.mul.Tensor, build(aten.index.Tensor, local["weight"], [classes]), counts)
+        total = build(aten.sum.default, counts)
+        nonzero = build(aten.add.Tensor, total, build(aten.eq.Scalar, total, 0))  # with no target, only the loss is NaN
+        return [build(aten.div.Tensor, x, nonzero if number else total) for number, x in enumerate(results)]
+
+    others = [REPLICATED] * (len(tensor_operands(node)) - 1)
+    return OpStrategy([shard, *others], [SUM, shard if named["compute_input_grad"] else REPLICATED, SUM, SUM], emit)
