@@ -41,8 +41,6 @@ def make_model(layers):
     return LlamaForCausalLM(LlamaConfig(vocab_size=VOCABULARY, num_hidden_layers=layers, use_cache=False, **sizes))
 
 
-# Without this, Dynamo cannot trace a checkpoint around a transformers layer, and runs it eagerly.
-@torch._dynamo.config.patch(skip_fwd_side_effects_in_bwd_under_checkpoint=True)
 def train(folder, cp, steps, length, layers=2):
     """Returns the loss of each step after those in the checkpoint."""
     device = "cuda" if torch.cuda.is_available() else "cpu"

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
-from cp_compile.compat.tensors import is_foreign_subclass, is_torch_function
+from cp_compile.compat.tensors import is_foreign_subclass, is_torch_function, is_transformed
 from cp_compile.ir.convention import UnaryOp, ViewOutput
 from cp_compile.passes.aliasing import is_pristine, storage_of
 from cp_compile.passes.builder import Builder
@@ -61,6 +61,8 @@ def _view_chain(node: Node) -> list[Node]:
     source: Any = node.args[0] if node.args else None
     is_torchs = node.op == "call_method" or node.target in (getattr, operator.getitem) or is_torch_function(node.target)
     if not (is_torchs and is_tensor(source) and tensor_operands(node) == node.all_input_nodes == [source]):
+        return [node]
+    if is_transformed(value(source)) or value(source).layout != torch.strided or is_foreign_subclass(value(source)):
         return [node]
     is_view = storage_of(source) == storage_of(node) and value(source).requires_grad == value(node).requires_grad
     return [*_view_chain(source), node] if is_view else [node]

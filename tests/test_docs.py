@@ -11,7 +11,9 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from models import Block, causal_lm, tokens
 from oracle import recording
+from ranks import launched
 from torch import nn
+from trainer import make_trainer
 
 import cp_compile
 from cp_compile.passes.sharding.rule import RULES
@@ -59,6 +61,10 @@ def _snippet(code, folder):
         recording() as record,
     ):
         patch.chdir(folder)
+        if "trainer" in code:
+            with launched():
+                exec(code, names | {"trainer": make_trainer(folder, length=40, batch_size=3)})
+            return [plan.call.group.size for plan in record.attention]
         exec(code, names)
         if "report" in names:
             return [call.plan.call.group.size for call in names["report"].attention]
@@ -70,7 +76,7 @@ def _snippet(code, folder):
 @pytest.mark.parametrize("name", SNIPPETS)
 def test_a_snippet_runs_sharded(pool, world, name, tmp_path):
     code = SNIPPETS[name]
-    run = world if "distributed" in code or "Distributed" in code else lambda *args: pool.run(2, *args)
+    run = world if re.search("[dD]istributed|prepare", code) else lambda *args: pool.run(2, *args)
     sizes = run(_snippet, code, tmp_path)[0]
     assert sizes and min(sizes) > 1
 

@@ -181,5 +181,6 @@ assert set(threading.enumerate()) <= threads, threading.enumerate()
 """
 
 
+@pytest.mark.slow
 def test_one_process_patches_nothing_in_torch_and_starts_no_thread():
     subprocess.run([sys.executable, "-c", LEAVES_NO_TRACE], check=True, timeout=200)

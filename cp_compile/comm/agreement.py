@@ -27,7 +27,8 @@ _FIXES = {
     "step": "Every rank must make the same compiled calls, backward passes and gathers, in the same order.",
     "module": "Every rank must call the same blocks. If they are picked at random, as in LayerDrop, use one seed.",
     "input": _SAME_BATCH,
-    "operand": "Eager ops on a sharded tensor must be the same on every rank. For others, call cp_compile.full first.",
+    "operand": "Eager ops on a sharded tensor must be the same on every rank, and so must their labels and masks. "
+    "For work that differs by rank, call cp_compile.full first.",
     "parameter": "Call torch.manual_seed with one seed before building the model, or load one checkpoint on all ranks.",
     "gradient": "What follows the compiled call, such as the loss and its labels, must be the same on every rank too.",
     "program": "Every rank must compile the same model with the same settings and autocast, on the same branches.",

@@ -61,7 +61,7 @@ class _Call:
             return self._compiled(*args, **kwargs)
 
     def _for_inference(self, kwargs: dict[str, Any]) -> Callable[..., Any]:
-        """``generate`` shards the prompt. Each rank then decodes alone, which is faster than exchanging at each token."""
+        """``generate`` shards the prompt. Each rank then decodes alone, which beats exchanging at each token."""
         has_cache = any(hasattr(x, "get_seq_length") for x in kwargs.values())
         lengths = [kwargs[name].shape[1] for name in _NEW_TOKENS if kwargs.get(name) is not None]
         if not (has_cache and lengths) or self.recipe.settings.outputs == "sharded":

@@ -165,7 +165,9 @@ def _unwrapped(x: Any, formal: Input) -> Any:
         return x
     if formal.form is Form.FORMULA:
         return x._stored.new_empty(()).expand(x.shape)
-    return sharded.local_for_graph(x) if formal.form is Form.SHARD else lazy.full_view(x)
+    if formal.form is Form.SHARD and isinstance(x, sharded.ShardedTensor):
+        return sharded.local_for_graph(x)
+    return lazy.full_view(x)
 
 
 def _extra_input(x: Any, operand: int | None) -> Any:

@@ -58,7 +58,7 @@ def _disagree(what):
         ("weights", ["norm", "weight", "manual_seed"]),
         ("later weights", ["norm", "weight"]),
         ("settings", ["same settings"]),
-        ("labels", ["gradient", "labels"]),
+        ("labels", ["operand", "labels"]),
         ("seed", ["generators", "manual_seed"]),
     ],
 )
@@ -144,7 +144,7 @@ def _part_ways(how, words):
         ("blocks", "same blocks"),
         ("buffers", "noise"),
         ("shards", "a shard of result"),
-        ("writes", "different values"),
+        ("writes", "eager op differs"),
         ("outputs", r"outputs that is \[0\] on rank 0 but \[1\]"),
         ("views", "gradient of output"),
         ("budgets", "same settings"),

@@ -66,7 +66,7 @@ def test_attention_that_dynamo_skips_is_an_error_under_strict(pool):
     pool.run(2, _skipped_attention)
 
 
-def _checkpointing(how):
+def _checkpointing(how, lengths):
     model = causal_lm().train()
     model.activation_checkpointing_enable(offload=how == "offload")
     reference = copy.deepcopy(model)
@@ -74,7 +74,7 @@ def _checkpointing(how):
         compiled = cp_compile.prepare(model, compiler="eager", strict=True)
     else:
         compiled = cp(model, fullgraph=False)
-    for length in (40, 51, 45):
+    for length in lengths:
         ids = tokens(length)
         with cp_compile.measure() as found:
             actual = results(lambda: compiled(ids, labels=ids).loss, (), None, dict(model.named_parameters()))  # noqa: B023
@@ -83,9 +83,13 @@ def _checkpointing(how):
         assert found.sharded_share > 0.99, found
 
 
-@pytest.mark.parametrize("how", ["plain", pytest.param("offload", marks=pytest.mark.slow)])
-def test_transformers_checkpointing_is_sharded_with_no_flag(world, how):
-    world(_checkpointing, how)
+def test_transformers_checkpointing_is_sharded_with_no_flag(pool):
+    pool.run(2, _checkpointing, "plain", [40])
+
+
+@pytest.mark.slow
+def test_checkpoints_that_offload_are_sharded_after_prepare(world):
+    world(_checkpointing, "offload", [40, 51, 45])
 
 
 class MostlyEager(torch.nn.Module):

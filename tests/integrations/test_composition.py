@@ -64,6 +64,11 @@ def my_part(batch, mesh):
     return batch[list(cp_compile.sampler(batch, mesh["cp"], shuffle=False))]
 
 
+def eager_bytes(model):
+    """Of the parameters after the blocks, whose gradients an eager op sums if only the blocks are compiled."""
+    return sum(x.nbytes for x in (*model.norm.parameters(), *model.head.parameters()))
+
+
 def _data_parallel(wrapper, cp_size, per_block, once):
     model = GPT(width=384 if wrapper == "ddp" else 16, heads=4, layers=1)  # large enough for DDP to split its graph
     reference, mesh = copy.deepcopy(model), mesh_of(dp=4 // cp_size, cp=cp_size)
@@ -78,7 +83,7 @@ def _data_parallel(wrapper, cp_size, per_block, once):
             program(mine, mine)[1].backward()
         assert_close(gradients(model), gradients(reference))
         assert [plan.call.group.size for plan in record.attention] == [cp_size]
-    return record.bytes_reduced
+    return record.bytes_reduced - (eager_bytes(reference) if per_block and cp_size > 1 else 0)
 
 
 @pytest.mark.parametrize(
@@ -119,7 +124,8 @@ def _gradient_bytes(wrapper):
         reductions = [x for x in profile.events() if x.name in ("gloo:all_reduce", "gloo:reduce_scatter")]
         sent.append(sum(4 * torch.Size(x.input_shapes[0]).numel() for x in reductions))
     assert_close(gradients(model), gradients(reference))
-    assert sent == [0, 0, sum(x.nbytes for x in reference.parameters())]
+    ours = eager_bytes(reference) if wrapper == "fsdp" else 0
+    assert sent == [ours, ours, ours + sum(x.nbytes for x in reference.parameters())]
 
 
 @pytest.mark.parametrize("wrapper", ["fsdp", "ddp"])

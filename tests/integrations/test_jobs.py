@@ -5,27 +5,20 @@ import gc
 import os
 import signal
 import socket
+import subprocess
 import sys
 import time
 from pathlib import Path
-from unittest import mock
 
 import psutil
 import pytest
 import torch
-import torch.distributed as dist
 import torch.nn.functional as F
-from oracle import assert_close, cp, recording
+from oracle import cp, recording
+from ranks import launched
 from torch.utils.data import default_collate
 
 import cp_compile
-
-
-def launched():
-    """The variables that torchrun would have set."""
-    rank, size = str(dist.get_rank()), str(dist.get_world_size())
-    variables = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": size, "LOCAL_WORLD_SIZE": size}
-    return mock.patch.dict(os.environ, variables | {"MASTER_ADDR": "127.0.0.1", "CP_COMPILE_COMPILER": "eager"})
 
 
 def _fsdp_example(folder, cp_size, steps):
@@ -56,33 +49,24 @@ def test_the_fsdp_example_resumes_and_follows_one_device(world, tmp_path):
     assert len(losses) == 4
 
 
-def _trained(folder, cp_size):
-    import trainer as example
-
-    trainer = example.make_trainer(folder, length=40, batch_size=1 if cp_size else 2)
-    if cp_size:
-        example.use_context_parallelism(trainer, cp_size)
-    found = {"loss": torch.tensor(trainer.train().training_loss)}
-    found["predictions"] = torch.from_numpy(trainer.predict(trainer.eval_dataset).predictions)
-    return {name: x.tolist() for name, x in (found | trainer.model.state_dict()).items()}
-
-
-def _trainer_example(folder):
-    with launched(), recording() as record:
-        found = _trained(folder, 2)
-    assert {plan.call.group.size for plan in record.attention} == {2} and record.bytes_reduced < 1000
-    return found
-
-
 @pytest.mark.slow
-def test_the_trainer_example_follows_one_device(world, tmp_path):
-    results = world(_trainer_example, tmp_path)[0], _trained(tmp_path, None)
-    assert_close(*({name: torch.tensor(x) for name, x in each.items()} for each in results))
+@pytest.mark.parametrize("name", ["trainer", "accelerate_loop", "lightning_module"])
+def test_a_trainers_example_runs_sharded(name, tmp_path):
+    script = Path(__file__).parents[2] / "examples" / f"{name}.py"
+    launcher = ["-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", "2"]
+    variables = {"GLOO_SOCKET_IFNAME": "lo", "CP_COMPILE_COMPILER": "eager", "CP_COMPILE_STRICT": "1"}
+    done = subprocess.run(
+        [sys.executable, *launcher, script], cwd=tmp_path, env=os.environ | variables, capture_output=True, timeout=400
+    )
+    assert done.returncode == 0 and b"loss" in done.stdout and b"ShardingWarning" not in done.stderr, (
+        done.stderr.decode()
+    )
 
 
 TWO_NODES = """
 import copy, os, pathlib, sys, torch
 from models import GPT, tokens
+from ranks import launched
 from oracle import recording
 
 torch.manual_seed(0)

@@ -1,14 +1,12 @@
 """``prepare`` within the real libraries: a run equals the same script on world / cp processes without us."""
 
 import os
-from unittest import mock
 
 import pytest
 import torch
-import torch.distributed as dist
 import training_runs as runs
 from oracle import assert_as_exact, assert_close, recording
-from ranks import Pool
+from ranks import Pool, launched
 
 import cp_compile
 
@@ -40,16 +38,7 @@ def launch():
 
 
 def _launched(script, folder, cp, **kwargs):
-    from accelerate.state import AcceleratorState, GradientState
-
-    rank, size = str(dist.get_rank()), str(dist.get_world_size())
-    variables = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": size, "LOCAL_WORLD_SIZE": size, "GROUP_RANK": "0"}
-    variables |= {"MASTER_ADDR": "127.0.0.1", "TORCHELASTIC_RUN_ID": "test"}
-    AcceleratorState._reset_state(True)
-    GradientState._reset_state()
-    with mock.patch.dict(
-        os.environ, variables | {"CP_COMPILE_COMPILER": os.environ.get("CP_COMPILE_COMPILER", "eager")}
-    ):
+    with launched():
         return script(folder, cp, **kwargs)
 
 

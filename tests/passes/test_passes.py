@@ -131,7 +131,7 @@ def test_boundaries_mark_shards_in_and_out():
     graph = job.module.graph
     boundaries.take_shard(graph, graph.find_nodes(op="placeholder")[0], BoundaryShard(2), GROUP)
     boundaries.return_shards(graph, job)
-    assert job.convention.shards == {0: ((2, 1), 1)}
+    assert job.convention.shards == {0: (2, 1, False)}
     assert_expected_inline(
         text(graph),
         """\
@@ -139,7 +139,7 @@ def test_boundaries_mark_shards_in_and_out():
 %1 = from_local(%0) [2, 1, 9, 4]
 %2 = sin(%1) [2, 1, 9, 4]
 %3 = to_local(%2)
-%4 = empty() [9, 0]
+%4 = empty() [9, 1, 0]
 %5 = output(%3, %4)
 """,
     )

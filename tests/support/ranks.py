@@ -141,3 +141,17 @@ class Pool:
             process.kill()
             process.join()
         self.workers = []
+
+
+def launched():
+    """The variables that torchrun would have set, for a script that uses the pool's whole world."""
+    from accelerate.state import AcceleratorState, GradientState
+
+    AcceleratorState._reset_state(True)
+    GradientState._reset_state()
+    rank, size = str(dist.get_rank()), str(dist.get_world_size())
+    variables = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": size, "LOCAL_WORLD_SIZE": size, "GROUP_RANK": "0"}
+    variables |= {"MASTER_ADDR": "127.0.0.1", "TORCHELASTIC_RUN_ID": "test"}
+    return mock.patch.dict(
+        os.environ, variables | {"CP_COMPILE_COMPILER": os.environ.get("CP_COMPILE_COMPILER", "eager")}
+    )
