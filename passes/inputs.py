@@ -7,7 +7,7 @@ from cp_compile import ops
 from cp_compile.compat.dynamo import is_module_state, is_parameter, source_name
 from cp_compile.compat.tensors import detect_fake_mode
 from cp_compile.ir.convention import ExtraInput, Form, Input
-from cp_compile.passes.aliasing import escaping_inputs
+from cp_compile.passes.aliasing import escaping_inputs, is_pristine
 from cp_compile.passes.builder import fake_like
 from cp_compile.passes.job import Job
 from cp_compile.passes.masks.crossing import take_formula
@@ -26,7 +26,10 @@ def take_inputs(graph: Graph, job: Job) -> None:
             form = _take_mask(job, number, node, node in escaping)
         elif isinstance(job.inputs[number], ShardedTensor):
             form = _take_sharded(job, number, node, node in escaping)
-        job.convention.inputs.append(Input(source_name(node), form, form is Form.PLAIN and is_module_state(node)))
+        is_state, escapes = form is Form.PLAIN and is_module_state(node), node in escaping
+        job.convention.inputs.append(
+            Input(source_name(node), form, is_state, escapes and not is_pristine(node), escapes)
+        )
         if job.averages and is_parameter(node) and value(node).requires_grad and node not in escaping:
             job.convention.averaged.append(number)
     job.is_parallel |= job.convention.takes_shards

@@ -110,3 +110,10 @@ def like_on_fake_device(x: Tensor, mode: Any) -> Tensor:
 def run_kernel_of(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
     """One of our ops' own function, so that a dispatch mode sees the ops within."""
     return op._op_dk(torch._C.DispatchKey.CompositeExplicitAutograd, *args, **kwargs)
+
+
+@functools.cache
+def is_composite(op: OpOverload) -> bool:
+    """Whether it has no kernel of its own, and only calls other ops."""
+    has_kernel = functools.partial(torch._C._dispatch_has_kernel_for_dispatch_key, op.name())
+    return has_kernel("CompositeImplicitAutograd") and not has_kernel("CPU")

@@ -18,6 +18,7 @@ from cp_compile.compat.autograd import hook_once, in_backward
 from cp_compile.compat.tensors import (
     FakeTensorMode,
     decompositions,
+    is_composite,
     is_fake,
     like_on_fake_device,
     pytree,
@@ -56,6 +57,8 @@ def run_sharded(op: Any, args: Any, kwargs: Any) -> Any:
         return ShardedTensor(copied, shards[0].shape, shards[0].stride())  # DDP clones every output
     if any(x._contents.group != group for x in shards[1:]) or any(x.layout != torch.strided for x in tensors):
         return NotImplemented
+    if is_composite(op):  # inference mode leaves these to us
+        return op.decompose(*args, **kwargs)
     if plan := group.part(EagerPlans).find(key, op, args, kwargs, group):
         run = _view if plan.is_view else _compute
         result = run(plan, tensors, args, kwargs)
@@ -95,7 +98,7 @@ def _compute(plan: Plan, tensors: list[Any], args: Any, kwargs: Any) -> Any:
     operands = [_operand(*each, like.group) for each in zip(tensors, plan.strategy.operands, plan.are_ready)]
     if plan.reduces or plan.strategy.communicates:
         meet(like, lineage, like.timeout)
-        lineage = Lineage(lineage.history)
+        lineage = lineage.compared()
         _keep_gradients_sharded(tensors)
     before, activity.work = activity.work, plan.work
     try:
@@ -160,8 +163,8 @@ def _view_of_gathered(op: Any, args: Any, kwargs: Any, name: int) -> Any:
     x = args[0] if op.is_view else None
     if not (isinstance(x, ShardedTensor) and x._root()._is_sharded()) or op.overloadpacket in _NOT_VIEWED:
         return NotImplemented
-    if (result := op.decompose(*args, **kwargs)) is not NotImplemented:
-        return result
+    if is_composite(op):
+        return op.decompose(*args, **kwargs)
     on_full = _on_full(op, args, kwargs)
     with real_tensors():
         fakes = op(like_on_fake_device(x, FakeTensorMode()), *args[1:], **kwargs)
@@ -212,8 +215,6 @@ def _without_plan(op: Any, args: Any, kwargs: Any) -> Any:
         return NotImplemented
     if special := SPECIAL_CASES.get(op):
         return special(op, *args, **kwargs)
-    if (result := op.decompose(*args, **kwargs)) is not NotImplemented:  # inference mode leaves composite ops to us
-        return result
     if schema_of(op).is_mutable:
         return _write(op, args, kwargs)
     decomposition = decompositions().get(op)

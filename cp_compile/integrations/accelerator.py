@@ -65,6 +65,14 @@ class ContextParallelAccelerator(Accelerator):
         is_sum = reduction not in ("mean", "max")
         return operations.recursively_apply(self.recipe.sum_over_groups, total) if is_sum else total
 
+    def check_trigger(self) -> bool:
+        """Any one rank may have set it."""
+        with mock.patch.object(self, "reduce", super().reduce):
+            return bool(super().check_trigger())
+
+    def _prepare_device_mesh(self) -> None:
+        """Given a mesh, data loaders would count its ranks."""
+
     def split_between_processes(self, inputs: Any, apply_padding: bool = False) -> Any:
         return PartialState.split_between_processes(self, inputs, apply_padding)
 

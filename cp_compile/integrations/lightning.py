@@ -1,9 +1,13 @@
 """A Lightning strategy: DDP over groups of ranks, each of which acts as one device."""
 
+import functools
+import os
 from collections.abc import Iterator
 from typing import Any
 
+import torch
 import torch.distributed as dist
+from lightning.fabric.utilities.seed import pl_worker_init_function
 from lightning.pytorch.strategies import DDPStrategy
 from torch import Tensor, nn
 
@@ -42,9 +46,22 @@ class LightningStrategy(DDPStrategy):
         is_counted_often = is_sum and isinstance(total, Tensor) and group in (None, dist.group.WORLD)
         return self._recipe.sum_over_groups(total) if is_counted_often else total
 
+    def reduce_boolean_decision(self, decision: bool, all: bool = True) -> bool:
+        """Every rank has a vote."""
+        votes = int(super().reduce(torch.tensor(int(decision), device=self.root_device), reduce_op="sum"))
+        return votes == self.world_size if all else votes > 0
+
+    def process_dataloader(self, dataloader: Any) -> Any:
+        """Lightning would seed its workers by rank."""
+        if os.environ.get("PL_SEED_WORKERS") == "1" and getattr(dataloader, "worker_init_fn", True) is None:
+            dataloader.worker_init_fn = functools.partial(pl_worker_init_function, rank=self._recipe.group_index)
+        return super().process_dataloader(dataloader)
+
     def all_gather(self, tensor: Tensor, group: Any = None, sync_grads: bool = False) -> Tensor:
         gathered = super().all_gather(tensor, group, sync_grads)
-        return gathered[:: self._recipe.cp] if group in (None, dist.group.WORLD) and self.world_size > 1 else gathered
+        if group not in (None, dist.group.WORLD) or self.world_size == 1:
+            return gathered
+        return gathered[self.global_rank % self._recipe.cp :: self._recipe.cp]  # so that each rank gets its gradient
 
 
 def _called_parts(module: nn.Module) -> Iterator[nn.Module]:

@@ -51,9 +51,17 @@ def _resize_generation_batch(args: Any, recipe: Recipe) -> None:
     """TRL's online trainers have worked it out for as many processes as there are ranks."""
     if not getattr(args, "generation_batch_size", None):
         return
-    args.generation_batch_size //= recipe.cp
-    if args.generation_batch_size % getattr(args, "num_generations", 1):
-        raise ValueError(
-            f"cp_compile.prepare: {recipe.groups} groups generate {args.generation_batch_size} completions at a time, "
-            f"which num_generations={args.num_generations} must divide. Raise per_device_train_batch_size."
-        )
+    if getattr(args, "use_vllm", False):
+        raise ValueError("cp_compile.prepare: vLLM would generate for each rank apart. Set use_vllm=False.")
+    args.generation_batch_size = args.per_device_train_batch_size * recipe.groups * args.steps_per_generation
+    rollouts = getattr(args, "num_generations", 1)
+    batches = [("train", args.generation_batch_size, rollouts)]
+    if args.do_eval and args.eval_strategy != "no":
+        size = args.per_device_eval_batch_size * recipe.groups
+        batches.append(("eval", size, getattr(args, "num_generations_eval", None) or rollouts))
+    for mode, size, count in batches:
+        if size % count:
+            raise ValueError(
+                f"cp_compile.prepare: {recipe.groups} groups generate {size} completions at a time, which "
+                f"num_generations={count} must divide. Raise per_device_{mode}_batch_size."
+            )

@@ -42,6 +42,8 @@ class Input(NamedTuple):
     name: str
     form: Form = Form.PLAIN
     is_state: bool = False  # a parameter or a buffer
+    is_written: bool = False
+    escapes: bool = False  # it is written to, or an output views it
 
 
 class ExtraInput(NamedTuple):

@@ -43,6 +43,7 @@ class CompiledGraph:
         convention = self.convention
         if in_pipeline_trial():
             args = tuple(map(_initialised, args, convention.inputs))
+        _check_aliases(args, convention.inputs)
         plain = list(map(_unwrapped, args, convention.inputs))
         plain += [_extra_input(args[source], operand) for source, operand in convention.extra_inputs]
         # DDP's graph splitting makes a first call on fake tensors, to learn the inputs of the next piece.
@@ -84,6 +85,9 @@ class CompiledGraph:
         with watchdog.forward_pass(), activity.doing(self.work):
             outputs = list(self.compiled(*plain))
         agreement.finish()
+        for x in args:
+            if isinstance(x, sharded.ShardedTensor) and isinstance(x._contents, Contents):
+                x._contents.lineage = x._contents.lineage.compared()
         if not shards:
             self.group.state.checksums.end_chain()
         for number, x in enumerate(outputs):
@@ -167,7 +171,23 @@ def _unwrapped(x: Any, formal: Input) -> Any:
         return x._stored.new_empty(()).expand(x.shape)
     if formal.form is Form.SHARD and isinstance(x, sharded.ShardedTensor):
         return sharded.local_for_graph(x)
-    return lazy.full_view(x)
+    if formal.escapes or x._root() is x:
+        return lazy.full_view(x)
+    # A copy of a view takes no gather of all that it views.
+    copy = sharded.full(x)
+    is_overlapping = any(size > 1 and not stride for size, stride in zip(x.shape, x.stride()))
+    return lazy.full_view(x) if is_overlapping else copy.new_empty_strided(x.shape, x.stride()).copy_(copy)
+
+
+def _check_aliases(args: Sequence[Any], formals: Sequence[Input]) -> None:
+    """To a graph, each of our tensors has a storage of its own."""
+    written = [x for x, formal in zip(args, formals) if formal.is_written and isinstance(x, lazy.LazyTensor)]
+    roots = [x._root()._contents for x in args if isinstance(x, lazy.LazyTensor)] if written else []
+    if any(roots.count(x._root()._contents) > 1 for x in written):
+        raise NotImplementedError(
+            "cp_compile: a graph writes to a sharded input that shares its storage with another input. "
+            "Clone one of them, or make the write out of place."
+        )
 
 
 def _extra_input(x: Any, operand: int | None) -> Any:

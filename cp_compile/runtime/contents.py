@@ -38,6 +38,10 @@ class Lineage(NamedTuple):
             return Lineage(hash((history, *(int(checksums([x])) for x in lineage._readable_operands()))))
         return lineage
 
+    def compared(self) -> Lineage:
+        """Once the ranks have agreed on it, it need keep nothing alive."""
+        return Lineage(self.history)
+
     def facts(self, name: str = "") -> dict[tuple[Any, ...], Any]:
         """For an `Agreement`."""
         tensors = {("operand", "of an eager op", name, i): x for i, x in enumerate(self._readable_operands())}

@@ -56,6 +56,7 @@ class LazyTensor(Tensor):
         pass
 
     @property
+    @untraced
     def _stored(self) -> Tensor:
         self._notice_writes()
         return self._contents.data

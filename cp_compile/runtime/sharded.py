@@ -82,6 +82,7 @@ class ShardedTensor(LazyTensor):
         return self._contents.boundary.dim
 
     @property
+    @untraced
     def _stored(self) -> Tensor:
         self._notice_writes()
         contents = self._contents

@@ -173,3 +173,31 @@ def _large_gather():
 
 def test_a_large_gather_is_reported_with_its_line(pool):
     pool.run(2, _large_gather)
+
+
+def _inference_mode():
+    x = _inputs()[0].detach()
+    hidden = shard(x, 1)
+    with torch.inference_mode():
+        for use in (lambda x: x.var(1, unbiased=False), lambda x: F.linear(x[:, 1:].reshape(-1, WIDTH), x[0, 0])):
+            torch.testing.assert_close(full(use(hidden)), use(x))
+
+
+def test_composite_ops_under_inference_mode(pool):
+    pool.run(2, _inference_mode)
+
+
+def _views_as_inputs():
+    x = _inputs()[0]
+    hidden = shard(x, 1)
+    with cp_compile.measure() as found:
+        token = cp(lambda token: token.sin())(hidden[:, -1])
+    assert not found.gathered_bytes
+    torch.testing.assert_close(*(torch.autograd.grad(y.sum(), x) for y in (token, x[:, -1].sin())))
+    hidden = shard(x.detach(), 1)
+    with pytest.raises(NotImplementedError, match="Clone one of them"):
+        cp(lambda view, base: view.mul_(2).sum() + base)(hidden[:, 1:], hidden)
+
+
+def test_a_graph_takes_one_token_alone_and_refuses_a_write_that_an_alias_would_miss(pool):
+    pool.run(2, _views_as_inputs)

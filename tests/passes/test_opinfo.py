@@ -12,6 +12,7 @@ import pytest
 import torch
 from oracle import cp
 from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils.flop_counter import FlopCounterMode
 
 import cp_compile
 
@@ -78,9 +79,11 @@ def sweep(op, is_compiled):
                 count += 1
             except Exception as error:
                 torch.compiler.reset()
-                if not is_compiled or works(
-                    torch.compile(program, backend="aot_eager_decomp_partition"), sample, expected
-                ):
+                peer = torch.compile(program, backend="aot_eager_decomp_partition") if is_compiled else program
+                # Autograd has formulas of its own for subclasses, which it also takes under any mode.
+                with contextlib.nullcontext() if is_compiled else FlopCounterMode(display=False):
+                    is_ours = works(peer, sample, expected)
+                if is_ours:
                     raise AssertionError(f"{op.full_name} along {dim}: {sample.summary()}") from error
     return count
 

@@ -225,6 +225,9 @@ def accelerate_loop(folder, cp):
         logged[f"tokens {number}"] = accelerator.reduce(batch["attention_mask"].sum()).item()
         logged[f"rate {number}"] = scheduler.get_last_lr()[0]
     watch.training_ends()
+    if accelerator.is_main_process:
+        accelerator.set_trigger()
+    logged["trigger"] = accelerator.check_trigger()
     with torch.no_grad():
         firsts = [accelerator.gather_for_metrics(model(**batch).logits[:, 0, 0]) for batch in evaluation]
     logged |= {f"logit {i}": x for i, x in enumerate(torch.cat(firsts).tolist())}
@@ -278,5 +281,6 @@ def lightning_module(folder, cp):
         accelerator="cpu", devices=dist.get_world_size(), strategy=strategy, max_steps=STEPS, **quiet
     )
     trainer.fit(module := Module(), _loader(64))
+    logged["vote"] = trainer.strategy.reduce_boolean_decision(True)
     (metrics,) = trainer.validate(module, _loader(7), verbose=False)
     return Run(weights_of(module), logged | metrics, watch.measurement, watch.late_compiles)
