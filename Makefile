@@ -2,13 +2,14 @@
 VENV ?= .venv
 GPUS := $(shell nvidia-smi -L 2>/dev/null | wc -l)
 RANKS ?= 2
+SMOKE := not exhaustive
 GPU_WORKERS ?= 10
 GPU_TESTS := tests/test_gpu.py $(addprefix tests/kernels/test_,copies.py triton_kernels.py matmul_kernel.py)
 PYTHON := $(VENV)/bin/python
 LAUNCH := $(PYTHON) -m torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc-per-node $(RANKS)
 export GLOO_SOCKET_IFNAME ?= $(if $(filter Darwin,$(shell uname)),lo0,lo)
 
-.PHONY: demo test test-all smoke lint bench zoo gpu gpu-test gpu-bench
+.PHONY: demo test test-all test-exhaustive smoke lint bench zoo gpu gpu-test gpu-bench
 
 demo: $(VENV)/installed
 	OMP_NUM_THREADS=1 $(LAUNCH) examples/demo.py
@@ -17,7 +18,12 @@ test: $(VENV)/installed
 	$(PYTHON) -m pytest -m 'not slow'
 
 test-all: test
-	$(PYTHON) -m pytest -m slow
+	$(PYTHON) -m pytest -m 'slow and not exhaustive'
+
+# What CI has no time for.
+test-exhaustive: SMOKE = exhaustive
+test-exhaustive: smoke
+	$(PYTHON) -m pytest -m exhaustive
 
 lint: $(VENV)/installed
 	$(PYTHON) -m ruff check
@@ -46,7 +52,7 @@ smoke: smoke-2.11 smoke-2.13
 smoke-%: $(VENV)/installed
 	$(PYTHON) -m uv venv --quiet --allow-existing $(VENV)/torch-$*
 	$(PYTHON) -m uv pip install --quiet --python $(VENV)/torch-$* --editable . 'torch==$*.*' 'numpy<2.4' pytest transformers
-	$(VENV)/torch-$*/bin/python -m pytest tests/compat tests/test_smoke.py tests/test_forced_paths.py
+	$(VENV)/torch-$*/bin/python -m pytest -m '$(SMOKE)' tests/compat tests/test_smoke.py tests/test_forced_paths.py
 
 $(VENV)/installed: pyproject.toml
 	python3 -m venv $(VENV)

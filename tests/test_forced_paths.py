@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from models import causal_lm, tokens
-from oracle import check, qkv
+from oracle import check, exhaustive, qkv
 from programs import MASKS, mask_data, masked_attention
 
 from cp_compile import ops
@@ -58,7 +58,7 @@ def _lazy_mask_and_chunked_head(name):
     assert any(node.target is ops.by_rows for node in record.graphs[-1].nodes)
 
 
-@pytest.mark.parametrize("name", MASKS)
+@pytest.mark.parametrize("name", [x if x in ("right padding", "documents", "dense") else exhaustive(x) for x in MASKS])
 @pytest.mark.parametrize("path", [_fused_tiles, _onednn_tiles, _lazy_mask_and_chunked_head])
 def test_a_path_under_a_mask(pool, path, name):
     pool.run(2, path, name)

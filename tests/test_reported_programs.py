@@ -9,7 +9,7 @@ import torch.nn.functional as F
 import transformers
 from architectures import ARCHITECTURES, WIDE, collated, ids
 from models import Block
-from oracle import assert_close, cp, recording
+from oracle import assert_close, cp, exhaustive, recording
 from ranks import group
 from torch.distributed.pipelining import PipelineStage, ScheduleGPipe
 from zoo import epoch
@@ -57,7 +57,7 @@ def _model(name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", [exhaustive(x) if "Bamba" in x else x for x in MODELS])
 def test_a_model_with_pictures_or_a_recurrence(pool, name):
     for outcome in pool.run(2, _model, name, timeout=900):
         assert outcome.error < 1e-5 and outcome.share > 0.5

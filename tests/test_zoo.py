@@ -2,6 +2,7 @@
 
 import pytest
 from architectures import ARCHITECTURES
+from oracle import exhaustive
 from ranks import group
 from zoo import epoch
 
@@ -11,7 +12,7 @@ def _epoch(name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["ViT", "Wan 2.1"])
+@pytest.mark.parametrize("name", ["ViT", exhaustive("Wan 2.1"), exhaustive("LLaVA"), exhaustive("DiT")])
 def test_an_epoch(pool, name):
     for outcome in pool.run(2, _epoch, name, timeout=600):
         assert outcome.error < 1e-5 and outcome.bfloat16_error < 2 and outcome.share >= 0.95

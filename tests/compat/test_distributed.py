@@ -97,5 +97,6 @@ def _pipeline_trial():
     return seen
 
 
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="older trials pass zeros, on which the ranks agree")
 def test_the_trial_run_of_a_pipeline_is_told_from_its_steps(pool):
     assert pool.run(2, _pipeline_trial) == [[True, False, False]] * 2

@@ -50,6 +50,7 @@ def test_the_fsdp_example_resumes_and_follows_one_device(world, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("name", ["trainer", "accelerate_loop", "lightning_module"])
 def test_a_trainers_example_runs_sharded(name, tmp_path):
     script = Path(__file__).parents[2] / "examples" / f"{name}.py"

@@ -1,31 +1,29 @@
 """``prepare`` within the real libraries: a run equals the same script on world / cp processes without us."""
 
-import os
-
 import pytest
 import torch
 import training_runs as runs
-from oracle import assert_as_exact, assert_close, recording
+from oracle import assert_as_exact, assert_close, exhaustive, recording
 from ranks import Pool, launched
 
 import cp_compile
 
 FSDP = {"fsdp": True, "fsdp_config": {"version": 2}, "save_strategy": "no"}
 PACKED = {"packing": True, "max_length": 128, "gradient_accumulation_steps": 1}
-#: Each with its function, that function's arguments, and the ranks and `cp` to which `make test-all` keeps.
+#: Each with its function, that function's arguments, and the ranks and `cp` at which `make test-all` runs it.
 RUNS = {
     "SFT": (runs.sft, {}, (4, 2)),
     "SFT, packed, LoRA": (runs.sft, PACKED | {"lora": True}, (2, 2)),
-    "SFT, FSDP2": (runs.sft, FSDP, (4, 2)),
+    "SFT, FSDP2": (runs.sft, FSDP, (2, 2)),
     "DPO": (runs.dpo, {}, (2, 2)),
-    "GRPO": (runs.grpo, {}, (4, 2)),
-    "reward modelling": (runs.reward_modelling, {}, (2, 2)),
+    "GRPO": (runs.grpo, {}, (2, 2)),
+    "reward modelling": (runs.reward_modelling, {}, None),
     "Trainer, resumed": (runs.trainer, {"resumes": True}, (2, 2)),
-    "accelerate": (runs.accelerate_loop, {}, (4, 2)),
-    "Lightning": (runs.lightning_module, {}, (4, 2)),
+    "accelerate": (runs.accelerate_loop, {}, (2, 2)),
+    "Lightning": (runs.lightning_module, {}, (2, 2)),
 }
-#: CP_COMPILE_WORLDS=all tries each run on each of these.
-WORLDS = [(2, 2), (4, 2), (4, 4)] if os.environ.get("CP_COMPILE_WORLDS") == "all" else []
+WORLDS = [(2, 2), (4, 2), (4, 4)]
+CASES = [(name, x) if x == run[2] else exhaustive(name, x) for name, run in RUNS.items() for x in WORLDS]
 
 
 @pytest.fixture(scope="module")
@@ -53,9 +51,7 @@ def assert_sharded(run, cp):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("name", "world"), [(name, x) for name, run in RUNS.items() for x in WORLDS or run[2:]], ids=str
-)
+@pytest.mark.parametrize(("name", "world"), CASES, ids=str)
 def test_a_run_equals_the_one_without_us(launch, tmp_path, name, world):
     (script, arguments, _), (ranks, cp) = RUNS[name], world
     plain = {key: x for key, x in arguments.items() if key not in FSDP}
@@ -71,7 +67,8 @@ def test_a_run_equals_the_one_without_us(launch, tmp_path, name, world):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("world", WORLDS or [(2, 2)], ids=str)
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("world", WORLDS, ids=str)
 def test_bfloat16_is_as_exact_as_without_us(launch, tmp_path, world):
     ranks, cp = world
     exact, expected = (launch(ranks // cp, runs.sft, tmp_path / str(x), None, bf16=x)[0] for x in (False, True))

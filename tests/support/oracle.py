@@ -5,6 +5,7 @@ import os
 from dataclasses import dataclass, field
 from unittest import mock
 
+import pytest
 import torch
 import torch.distributed as dist
 from ranks import group
@@ -161,3 +162,8 @@ def qkv(length, batch=2, heads=4, kv_heads=None, width=8, v_width=None, kv_lengt
     kv = batch, kv_heads or heads, kv_length or length
     shapes = (batch, heads, length, width), (*kv, width), (*kv, v_width or width)
     return [torch.randn(shape).to(dtype).requires_grad_() for shape in shapes]
+
+
+def exhaustive(*values):
+    """A case that only ``make test-exhaustive`` runs."""
+    return pytest.param(*values, marks=pytest.mark.exhaustive)
