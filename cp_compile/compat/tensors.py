@@ -26,6 +26,8 @@ __all__ = [
     "return_and_correct_aliasing",
 ]
 
+#: Builds of torch without CUDA can guard a storage only against writes.
+GUARDS_READS = hasattr(torch._C, "_set_storage_data_ptr_access_error_msg")
 make_wrapper_subclass = Tensor._make_wrapper_subclass
 no_torch_function: Any = torch._C._disabled_torch_function_impl
 is_transformed = torch._C._functorch.is_functorch_wrapped_tensor
@@ -54,7 +56,10 @@ def view_base(x: Tensor) -> Tensor:
 
 def forbid_raw_access(wrapper: Tensor, message: str) -> None:
     """Have code that reads a wrapper's storage raise, where it would follow a null pointer."""
-    torch._C._set_storage_data_ptr_access_error_msg(storage_id(wrapper), message)
+    if GUARDS_READS:
+        torch._C._set_storage_data_ptr_access_error_msg(storage_id(wrapper), message)
+    else:
+        torch._C._set_throw_on_mutable_data_ptr(wrapper)
 
 
 def storage_id(x: Tensor) -> int:

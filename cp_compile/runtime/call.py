@@ -117,7 +117,7 @@ class CompiledGraph:
                 first_checks.append(history.first_check)
             elif formal.form is Form.FORMULA:
                 facts |= {("input", f"{formal.name}, part {i},"): part for i, part in enumerate(x._contents.operands)}
-            else:
+            elif "._stored." not in formal.name:  # Dynamo may pass the size of a rank's own shard
                 facts["input", formal.name] = _comparable(x)
                 facts |= x._contents.lineage.facts(formal.name) if formal.form is Form.SHARD else {}
         facts["module", ""] = module = fingerprint(first_checks)

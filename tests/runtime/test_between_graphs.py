@@ -6,9 +6,11 @@ from models import causal_lm, tokens
 from oracle import assert_as_exact, assert_close, attend, check, cp, recording, results
 from ranks import group
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils.checkpoint import checkpoint
 
 import cp_compile
 from cp_compile import full, shard
+from cp_compile.compat.tensors import GUARDS_READS
 
 
 def masked_write(x, n):
@@ -25,7 +27,15 @@ def backward_within(x, n):
     return leaf.grad
 
 
+def checkpoint_after_break(x, n):
+    """With shards of different sizes."""
+    h = attend(x[:, 1:])
+    torch._dynamo.graph_break()
+    return checkpoint(lambda t: attend(t).tanh(), h, use_reentrant=False)
+
+
 BREAKS = {
+    "checkpoint": checkpoint_after_break,
     "computed token": lambda x, n: attend(x)[:, n],
     "computed crop": lambda x, n: attend(x)[:, :n],
     "recurrent": lambda x, n: torch.rnn_tanh_cell(attend(x)[int(n) % 2], x[0], torch.eye(8), torch.eye(8)),
@@ -60,8 +70,8 @@ def _memory():
     torch.testing.assert_close(full(h), expected.clamp(-0.1, 0.1))
     plain, (h, _) = torch.zeros_like(expected), _activation()
     plain.data = h.detach()
-    with pytest.raises(RuntimeError, match=r"cp_compile\.full"):
-        plain.sum()
+    with pytest.raises(RuntimeError, match=r"cp_compile\.full" if GUARDS_READS else "data pointer"):
+        plain.sum() if GUARDS_READS else plain.zero_()
     h, expected = _activation()
     with torch.inference_mode():
         torch.testing.assert_close(h[:, :, -1].sum(), expected[:, :, -1].sum())
