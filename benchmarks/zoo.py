@@ -25,7 +25,7 @@ from cp_compile.passes.flops import node_flops
 
 #: The rows and the length of each batch.
 TRAINING, EVALUATION, IN_BFLOAT16 = [(4, 181), (3, 150), (2, 167)], (3, 131), (2, 142)
-UNDER_INDUCTOR = ["Llama", "Mistral", "Gemma 2", "GPT-2", "Mixtral", "LFM2", "BERT", "T5", "ViT", "Flux"]
+UNDER_INDUCTOR = ["Llama", "Mistral", "Qwen2", "SmolLM3", "Granite", "Mixtral", "GPT-2", "BERT", "ViT", "Flux"]
 
 
 class Outcome(NamedTuple):
