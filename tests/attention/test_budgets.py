@@ -68,11 +68,17 @@ def _steady_step(wrapper, layers):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("wrapper", "readings"), [(None, 1), ("blocks", 1), ("fsdp", 2), ("ddp", 3)])
+@pytest.mark.parametrize(("wrapper", "readings"), [(None, 1), ("fsdp", 2), ("ddp", 3)])
 def test_a_steady_step_waits_for_each_new_input_and_never_for_a_layer(queued, wrapper, readings):
     """The wrappers cut the graph so that the labels, and under DDP the mask, come to a later piece than the rest."""
     for forward, backward, launches in queued.run(2, _steady_step, wrapper, 4):
         assert (forward, backward) == (readings, 1) and launches <= readings + 2
+
+
+@pytest.mark.slow
+def test_the_waits_of_compiled_blocks_and_an_eager_head_do_not_grow_with_the_layers(queued):
+    shallow, deep = (queued.run(2, _steady_step, "blocks", layers) for layers in (2, 4))
+    assert shallow == deep and [waits[:2] for waits in deep] == [(2, 3)] * 2
 
 
 def _refilled():

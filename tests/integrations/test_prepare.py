@@ -45,7 +45,8 @@ def tensors(run):
 
 
 def assert_sharded(run, cp):
-    """A rank does at most 1.1 / P of the FLOPs."""
+    """A rank does at most 1.1 / P of the FLOPs, and never gathers logits."""
+    assert not [shape for shape in run.gathered_shapes if shape[-1] == len(runs.WORDS)]
     share = run.measurement.sharded_share
     assert share + cp * (1 - share) <= 1.1 and not run.late_compiles, (str(run.measurement), run.late_compiles)
 

@@ -7,6 +7,7 @@ import contextlib
 import functools
 import random
 from typing import NamedTuple
+from unittest import mock
 
 import tokenizers
 import torch
@@ -16,6 +17,7 @@ from models import causal_lm
 from torch._dynamo.utils import counters
 
 import cp_compile
+from cp_compile.comm import collectives
 
 WORDS = ["<pad>", "<eos>", *(f"w{i}" for i in range(94))]
 STEPS = 12
@@ -73,7 +75,7 @@ def run(trainer, cp, evaluates=True, **options):
         for name, x in entry.items()
         if not any(word in name for word in ("time", "second", "mfu"))
     }
-    return Run(weights_of(trainer.model), logged, watch.measurement, watch.late_compiles)
+    return Run(weights_of(trainer.model), logged, *watch.found())
 
 
 def weights_of(model):
@@ -86,22 +88,28 @@ class Run(NamedTuple):
     logged: dict
     measurement: object  # of the steps after the tenth
     late_compiles: int
+    gathered_shapes: list
 
 
 class Watch(transformers.TrainerCallback):
     """Measures the steps after the tenth, and counts their compiles."""
 
-    measurement, late_compiles = None, 0
+    measurement, late_compiles, gathered_shapes = None, 0, ()
 
     def step_begins(self, number):
         if number == 10:
             self._graphs, self._stack = counters["stats"]["unique_graphs"], contextlib.ExitStack()
             self.measurement = self._stack.enter_context(cp_compile.measure())
+            self._gather = self._stack.enter_context(mock.patch.object(collectives, "gather", wraps=collectives.gather))
 
     def training_ends(self):
         if self.measurement:
             self._stack.close()
             self.late_compiles = counters["stats"]["unique_graphs"] - self._graphs
+            self.gathered_shapes = [tuple(call.args[1].shape) for call in self._gather.call_args_list]
+
+    def found(self):
+        return self.measurement, self.late_compiles, self.gathered_shapes
 
     def on_step_begin(self, args, state, control, **_):
         self.step_begins(state.global_step)
@@ -231,7 +239,7 @@ def accelerate_loop(folder, cp):
     with torch.no_grad():
         firsts = [accelerator.gather_for_metrics(model(**batch).logits[:, 0, 0]) for batch in evaluation]
     logged |= {f"logit {i}": x for i, x in enumerate(torch.cat(firsts).tolist())}
-    return Run(weights_of(accelerator.unwrap_model(model)), logged, watch.measurement, watch.late_compiles)
+    return Run(weights_of(accelerator.unwrap_model(model)), logged, *watch.found())
 
 
 def lightning_module(folder, cp):
@@ -283,4 +291,4 @@ def lightning_module(folder, cp):
     trainer.fit(module := Module(), _loader(64))
     logged["vote"] = trainer.strategy.reduce_boolean_decision(True)
     (metrics,) = trainer.validate(module, _loader(7), verbose=False)
-    return Run(weights_of(module), logged | metrics, watch.measurement, watch.late_compiles)
+    return Run(weights_of(module), logged | metrics, *watch.found())
