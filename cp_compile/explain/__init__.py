@@ -1,1 +1,1 @@
-"""A dry run of the compiler, and its report."""
+"""Says how work is divided: from a dry run of the compiler, or by measuring real steps."""

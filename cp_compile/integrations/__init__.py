@@ -1,1 +1,1 @@
-"""Glue for other libraries: DDP, FSDP2 and device meshes."""
+"""Glue for other libraries: trainers, DDP, FSDP2 and device meshes."""
