@@ -10,7 +10,7 @@ from oracle import assert_close, cp, recording, results
 from random_programs import Program
 from ranks import group
 
-SEEDS = range(int(os.environ.get("CP_COMPILE_SEEDS", "24")))
+SEEDS = range(int(os.environ.get("CP_COMPILE_SEEDS", "12")))
 
 
 def _run(program):

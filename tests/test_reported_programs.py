@@ -57,7 +57,7 @@ def _model(name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", [exhaustive(x) if "Bamba" in x else x for x in MODELS])
+@pytest.mark.parametrize("name", [x if x.startswith("Qwen3-VL") else exhaustive(x) for x in MODELS])
 def test_a_model_with_pictures_or_a_recurrence(pool, name):
     for outcome in pool.run(2, _model, name, timeout=900):
         assert outcome.error < 1e-5 and outcome.share > 0.5

@@ -114,7 +114,9 @@ def _into_another_graph(compiler):
         assert [plan.call.group.size for plan in record.attention] == [2] * 4
 
 
-@pytest.mark.parametrize("compiler", ["eager", pytest.param("inductor", marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "compiler", ["eager", pytest.param("inductor", marks=[pytest.mark.slow, pytest.mark.exhaustive])]
+)
 def test_results_and_views_go_on_into_a_graph(pool, compiler):
     pool.run(2, _into_another_graph, compiler)
 
