@@ -51,7 +51,7 @@ def run_sharded(op: Any, args: Any, kwargs: Any) -> Any:
         return NotImplemented
     shards = [x for x in lazy if x._is_sharded()]
     if not shards:
-        return _view_of_gathered(op, args, kwargs, fingerprint(op))
+        return _view_of_gathered(op, args, kwargs)
     contents, group = shards[0]._contents, shards[0]._contents.group
     if op is aten.clone.default and not kwargs and isinstance(contents, Contents) and (copied := contents.free_copy()):
         return ShardedTensor(copied, shards[0].shape, shards[0].stride())  # DDP clones every output
@@ -158,14 +158,14 @@ def _view(plan: Plan, tensors: list[Any], args: Any, kwargs: Any) -> Any:
     return views if plan.is_list else views[0]
 
 
-def _view_of_gathered(op: Any, args: Any, kwargs: Any, name: int) -> Any:
+def _view_of_gathered(op: Any, args: Any, kwargs: Any) -> Any:
     """A view of a view that has a full copy of its own. A plain one would take gathering all of their root."""
     x = args[0] if op.is_view else None
     if not (isinstance(x, ShardedTensor) and x._root()._is_sharded()) or op.overloadpacket in _NOT_VIEWED:
         return NotImplemented
     if is_composite(op):
         return op.decompose(*args, **kwargs)
-    on_full = _on_full(op, args, kwargs)
+    name, on_full = fingerprint(op), _on_full(op, args, kwargs)
     with real_tensors():
         fakes = op(like_on_fake_device(x, FakeTensorMode()), *args[1:], **kwargs)
     views = [

@@ -135,7 +135,7 @@ class Shard:
 
     def flattened(self) -> Shard:
         """The same entries on each rank, as one sequence along the dimension. `outer` must be a number."""
-        return self if self.is_plain else Shard(self.dim, Layout.join([self.layout] * self.outer))
+        return self if self.is_plain else Shard(self.dim, Layout.join([self.layout] * as_sympy(self.outer)))
 
     def stores_like(self, other: Shard) -> bool:
         """Whether each rank holds the same entries under both. Their sizes must be numbers."""

@@ -29,8 +29,7 @@ def _local_range(layout: Layout, start: Size, stop: Size, sharding: Sharding) ->
 
 def _as_one_sequence(shard: Shard) -> Layout | None:
     """The layout of all the dimension, as of a flattened batch, if it has one that can be cut."""
-    outer = as_sympy(shard.outer)
-    return Layout.join([shard.layout] * outer) if shard.is_ordered and isinstance(outer, int) else None
+    return shard.flattened().layout if shard.is_ordered and isinstance(as_sympy(shard.outer), int) else None
 
 
 def widened(piece: Layout, start: Size, length: Size, sharding: Sharding) -> Layout:
