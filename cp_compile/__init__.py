@@ -7,10 +7,10 @@ from cp_compile.explain.dry_run import explain
 from cp_compile.explain.meter import Measurement, measure
 from cp_compile.explain.report import Explanation
 from cp_compile.integrations.averaging import reduce_once
+from cp_compile.integrations.libraries.user_kernels import register_rule
 from cp_compile.integrations.meshes import join_meshes, sampler
 from cp_compile.integrations.prepare import prepare
 from cp_compile.options import config
-from cp_compile.passes.sharding.rules.custom import register_rule
 from cp_compile.runtime.sharded import ShardedTensor, full, shard
 
 __all__ = [

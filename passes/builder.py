@@ -120,6 +120,12 @@ class Builder:
     def contiguous(self, x: Node) -> Node:
         return self(aten.clone.default, x, memory_format=torch.contiguous_format)
 
+    def pad(self, x: Node, dim: int, before: Size, after: Size) -> Node:
+        """With zeros."""
+        if same(before, 0) and same(after, 0):
+            return x
+        return self(aten.constant_pad_nd.default, x, [0, 0] * (value(x).ndim - 1 - dim) + [before, after], 0)
+
     def cast(self, x: Node, dtype: torch.dtype) -> Node:
         if value(x).dtype == dtype:
             return x

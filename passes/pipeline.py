@@ -26,6 +26,7 @@ from cp_compile.passes.reports import report_fallbacks, report_skipped_attention
 from cp_compile.passes.sharding.boundaries import classify_outputs, keep_outputs_sharded, probed_outputs, return_shards
 from cp_compile.passes.sharding.canonical import canonicalize
 from cp_compile.passes.sharding.learning import apply_learned_axes, teach_axes
+from cp_compile.passes.sharding.naming import name_sequence
 from cp_compile.passes.sharding.partition import partition
 from cp_compile.passes.sharding.propagate import propagate
 from cp_compile.passes.sharding.randomness import index_random_numbers
@@ -71,6 +72,7 @@ PASSES = [
     Pass(DYNAMO, capture),
     Pass(DYNAMO, return_input_views, _has_peers),
     Pass(DYNAMO, take_inputs),
+    Pass(DYNAMO, name_sequence, _has_peers),
     Pass(DYNAMO, apply_learned_axes, _is_real_and_has_peers),
     Pass(DYNAMO, classify_outputs),
     Pass(DYNAMO, return_view_bases, _is_parallel),

@@ -13,7 +13,7 @@ from cp_compile.passes.nodes import all_nodes, name_of, source_line
 from cp_compile.passes.sharding.fallbacks import find_fallbacks
 
 _HEAVY: tuple[str, ...] = ("linear", "matmul", "bmm", "einsum", "addmm", "conv1d", "conv2d", "conv3d")
-_HEAVY += ("flex_attention", "scaled_dot_product_attention")
+_HEAVY += ("conv_transpose1d", "conv_transpose2d", "conv_transpose3d", "flex_attention", "scaled_dot_product_attention")
 
 
 class Warned(set[str]):

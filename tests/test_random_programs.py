@@ -11,6 +11,8 @@ from random_programs import Program
 from ranks import group
 
 SEEDS = range(int(os.environ.get("CP_COMPILE_SEEDS", "12")))
+#: A sum of centred values is zero but for rounding, and has no relative error. The inputs are of order 1.
+FLOOR = 1e-3
 
 
 def _run(program):
@@ -20,7 +22,7 @@ def _run(program):
     for inputs in program.calls():
         with recording() as record:
             actual = results(compiled, inputs)
-        assert_close(actual, results(function, inputs), 1e-9)
+        assert_close(actual, results(function, inputs), 1e-9, FLOOR)
         assert {plan.call.group.size for plan in record.attention} == {group().size()}
 
 
@@ -30,7 +32,7 @@ def _run_tail_eagerly(program):
     if program.steps:
         mixed = program.with_eager_tail(lambda head: cp(head, fullgraph=False, dynamic=False, strict=False), cut)
         for inputs in program.calls():
-            assert_close(results(mixed, inputs), results(program.function(), inputs), 1e-9)
+            assert_close(results(mixed, inputs), results(program.function(), inputs), 1e-9, FLOOR)
 
 
 @pytest.mark.slow

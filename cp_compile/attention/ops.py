@@ -3,7 +3,6 @@
 Capture leaves the layouts empty, which means full tensors on one rank. Partitioning fills them in.
 """
 
-import contextlib
 import functools
 import math
 from collections.abc import Sequence
@@ -24,7 +23,7 @@ from cp_compile.ir.spec import Spec
 from cp_compile.kernels.accumulator import statistics_dtype, tokens_major
 from cp_compile.kernels.interface import PRODUCTS, Upstream
 from cp_compile.kernels.wire import Field, padded
-from cp_compile.ops.library import define, new_token
+from cp_compile.ops.library import define, new_token, without_autocast
 
 _CALL = "Tensor q, Tensor k, Tensor v, Tensor[] operands, SymInt[] scalars, Tensor? seed, str spec"
 _PLACE = "SymInt[] q_layout, SymInt[] kv_layout, str group, Tensor[] digest, Tensor? token"
@@ -92,13 +91,8 @@ def flops_per_product(plan: Plan) -> int:
     return int(plan.cost.pairs.sum()) * (plan.call.widths.key + plan.call.widths.value)
 
 
-def _without_autocast(device: torch.device) -> Any:
-    is_on = torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
-    return torch.autocast(device.type, enabled=False) if is_on else contextlib.nullcontext()
-
-
 def _forward(*args: Any, is_replayed: bool = False) -> tuple[Tensor, ...]:
-    with _without_autocast(args[0].device):
+    with without_autocast(args[0].device):
         run = _start(args, is_replayed)
         compare_plans(run.plan, [run.scoring.operands[i] for i in mask_operands(run.call.spec)])
         out, lse = run.forward()
@@ -112,7 +106,7 @@ def _fake_forward(q: Tensor, k: Tensor, v: Tensor, *_: Any) -> tuple[Tensor, ...
 
 def _backward(*args: Any, is_replayed: bool = False) -> list[Tensor]:
     *call, grad_out, out, lse, grad_lse, wanted = args
-    with _without_autocast(out.device):
+    with without_autocast(out.device):
         return [*_start(call, is_replayed).backward(Upstream(grad_out, out, lse, grad_lse), wanted), new_token(out)]
 
 

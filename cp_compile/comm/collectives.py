@@ -108,12 +108,24 @@ def connect(group: Group, device: torch.device) -> None:
 
 def gather(group: Group, local: Tensor, shard: Shard) -> Tensor:
     """The full tensor, contiguous, on every rank."""
-    layout = shard.layout
-    mine = shard.expose(local, layout.size(group.rank))
-    shapes = [(layout.size(rank), *mine.shape[1:]) for rank in range(group.size)]
-    shards = unpack(exchange(group, [mine] * group.size, shapes)(), shapes)
-    full = local.new_empty(shard.shape(local.shape, None))
+    full = _assemble(group, [shard.expose(local, shard.layout.size(group.rank))] * group.size, shard, local.shape)
     group.state.gathered_bytes += full.nbytes
+    return full
+
+
+def _trade(group: Group, local: Tensor, source: Shard, target: Shard) -> Tensor:
+    """From a shard of one dimension to a shard of another."""
+    tokens = source.layout.size(group.rank)
+    parts = [source.expose(target.take(local, rank), tokens) for rank in range(group.size)]
+    return _assemble(group, parts, source, target.shape(local.shape, group.rank))
+
+
+def _assemble(group: Group, parts: Sequence[Tensor], shard: Shard, shape: Sequence[int]) -> Tensor:
+    """Send ``parts[r]``, tokens first, to rank r, and join what arrives along the sharded dimension of `shape`."""
+    layout, mine = shard.layout, parts[group.rank]
+    shapes = [(layout.size(rank), *mine.shape[1:]) for rank in range(group.size)]
+    shards = unpack(exchange(group, parts, shapes)(), shapes)
+    full = mine.new_empty(shard.shape(shape, None))
     tokens = shard.expose(full, layout.length)
     for rank, part in enumerate(shards):
         for start, stop, offset in layout.stored_runs(rank):
@@ -132,7 +144,9 @@ def overlaps(source: Layout, target: Layout) -> list[tuple[int, int, int]]:
 
 
 def reshard(group: Group, local: Tensor, source: Shard, target: Shard) -> Tensor:
-    """Move to another layout of the same sequence. Only tokens that change owner travel."""
+    """Move to another layout of the same sequence, or to another dimension. Only entries that change owner travel."""
+    if source.dim != target.dim:
+        return _trade(group, local, source, target)
     me, pieces = group.rank, overlaps(source.layout, target.layout)
     result = local.new_empty(target.shape(local.shape, me))
     old, new = source.expose(local, source.layout.size(me)), target.expose(result, target.layout.size(me))

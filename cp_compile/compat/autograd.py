@@ -1,7 +1,8 @@
 """The autograd engine: which pass is running, and how."""
 
+import contextlib
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -87,3 +88,14 @@ def follows_eager_attention(inputs: Sequence[Any]) -> bool:
         seen |= earlier
         pending += earlier
     return False
+
+
+@contextlib.contextmanager
+def recording_within_an_op() -> Iterator[None]:
+    """The dispatcher has switched autograd off by the time that a custom op's kernel runs."""
+    keys = torch._C.DispatchKey
+    excluded = torch._C._dispatch_tls_local_exclude_set()
+    for key in (keys.AutogradFunctionality, keys.AutogradOther, keys.AutogradNestedTensor, keys.ADInplaceOrView):
+        excluded = excluded.remove(key)
+    with torch._C._ForceDispatchKeyGuard(torch._C._dispatch_tls_local_include_set(), excluded), torch.enable_grad():
+        yield

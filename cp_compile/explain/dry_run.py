@@ -20,7 +20,7 @@ from cp_compile.compat.tensors import detect_fake_mode, is_wrapper, pytree, real
 from cp_compile.explain.evaluator import Evaluator
 from cp_compile.explain.meter import Meter
 from cp_compile.explain.report import AttentionReport, Explanation
-from cp_compile.explain.traffic import backward_bytes, moved_bytes, reduced_bytes
+from cp_compile.explain.traffic import backward_bytes, moved_bytes, reduced_bytes, state_bytes
 from cp_compile.ir.convention import BoundaryShard
 from cp_compile.ir.spec import Spec
 from cp_compile.kernels.interface import PRODUCTS
@@ -42,6 +42,7 @@ from cp_compile.passes.nodes import (
     values,
 )
 from cp_compile.passes.sharding.boundaries import probed_outputs
+from cp_compile.recurrence.ops import RECURRENCE
 from cp_compile.runtime.activity import Flops
 from cp_compile.runtime.contents import Contents
 from cp_compile.runtime.sharded import ShardedTensor
@@ -176,6 +177,8 @@ class _DryRun:
                 explanation.reduced_bytes += reduced_bytes(node)
             elif node.target in ops.COLLECTIVES and node.target is not ops.finish_sum:
                 explanation.other_bytes += moved_bytes(node, self.group, evaluate)
+            elif node.target in RECURRENCE and arguments(node)["group"]:
+                explanation.other_bytes += state_bytes(node) * (ranks - 1)
 
 
 def _off_meta(module: GraphModule, inputs: Sequence[Any]) -> list[Any]:

@@ -13,7 +13,9 @@ from cp_compile.comm.group import Group
 from cp_compile.comm.shuffle import Shuffle
 from cp_compile.explain.evaluator import Evaluator
 from cp_compile.ir.layout import Shard
+from cp_compile.kernels.accumulator import statistics_dtype
 from cp_compile.passes.nodes import arguments, value, values
+from cp_compile.recurrence.engine import RUNS
 
 
 def backward_bytes(node: Node, plan: Plan) -> np.ndarray:
@@ -29,6 +31,12 @@ def reduced_bytes(node: Node) -> int:
     return sum(x.numel() * collectives.reduced_dtype(x.dtype).itemsize for x in value(node)[:-1])
 
 
+def state_bytes(node: Node) -> int:
+    """What a recurrence sends to each other rank, in either pass: a state and a transfer for each run."""
+    k, v = (value(arguments(node)[name]) for name in "kv")
+    return RUNS * v.shape[0] * v.shape[2] * k.shape[3] * (k.shape[3] + v.shape[3]) * statistics_dtype(v.dtype).itemsize
+
+
 def moved_bytes(node: Node, group: Group, evaluate: Evaluator) -> np.ndarray:
     """What each rank sends for a collective other than attention and sums."""
     named, ranks = values(arguments(node)), group.size
@@ -42,6 +50,9 @@ def moved_bytes(node: Node, group: Group, evaluate: Evaluator) -> np.ndarray:
         fake = fake.new_empty((), dtype=collectives.reduced_dtype(fake.dtype))
     elif node.target is ops.gather:
         counts += [[layout.size(rank) * source.outer] for rank in range(ranks)]
+    elif node.target is ops.reshard and (target := Shard.decode(named["target"])).dim != source.dim:
+        counts += np.outer(*([x.layout.size(rank) * x.outer for rank in range(ranks)] for x in (source, target)))
+        entry //= fake.shape[target.dim]
     elif node.target is ops.reshard:
         for owner, taker, tokens in collectives.overlaps(layout, Shard.decode(named["target"]).layout):
             counts[owner, taker] += tokens * source.outer

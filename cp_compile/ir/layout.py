@@ -52,6 +52,11 @@ class Layout:
         return Layout.of(rising + falling)
 
     @staticmethod
+    def contiguous(length: Size, ranks: int) -> Layout:
+        """One run for each rank."""
+        return Layout.of([(rank, (rank + 1) * length // ranks) for rank in range(ranks)])
+
+    @staticmethod
     def join(parts: Sequence[Layout]) -> Layout:
         runs, offset = [], 0
         for part in parts:

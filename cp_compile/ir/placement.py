@@ -22,8 +22,8 @@ def is_ordered_shard(placement: Placement) -> TypeGuard[Shard]:
     return isinstance(placement, Shard) and placement.is_ordered
 
 
-def is_same_axis(a: Placement, b: Placement) -> bool:
-    """Whether both shard one sequence, so that at most the layout differs."""
+def can_reshard(a: Placement, b: Placement) -> bool:
+    """Whether one all-to-all leads from one to the other: they shard one sequence, or different dimensions."""
     if is_ordered_shard(a) and is_ordered_shard(b):
-        return a.dim == b.dim and same(a.outer, b.outer)
+        return a.dim != b.dim or same(a.outer, b.outer)
     return isinstance(a, Shard) and a == b

@@ -34,6 +34,18 @@ def same_shape(a: Sequence[Size], b: Sequence[Size]) -> bool:
     return len(a) == len(b) and all(map(same, a, b))
 
 
+def exact_quotient(a: Size, b: Size) -> Size | None:
+    """``a / b`` if it is an integer at every length."""
+    if isinstance(a, int) and isinstance(b, int):
+        return None if a % b else a // b
+    ratio = sympy.sympify(as_sympy(a)) / as_sympy(b)
+    if ratio.is_integer or sympy.cancel(ratio).is_integer:
+        return int(ratio) if ratio.is_number else a // b
+    if same(a, b):
+        return 1
+    return a // b if same(a % b, 0) else None
+
+
 def nominal(size: Size) -> int:
     """A size for choosing between plans, with a typical length in the place of each symbol.
 

@@ -25,6 +25,11 @@ def _reshard(x: Tensor, source: list[int], target: list[int], rank: int, group: 
     return [collectives.reshard(Group.named(group), x, Shard.decode(source), Shard.decode(target)), new_token(x)]
 
 
+def _fake_reshard(x: Tensor, source: list[int], target: list[int], rank: int, *_: Any) -> list[Tensor]:
+    shape = Shard.decode(source).shape(x.shape, None)
+    return [x.new_empty(Shard.decode(target).shape(shape, rank)), new_token(x)]
+
+
 def _all_reduce(tensors: list[Tensor], op: str, group: str, token: Tensor | None) -> list[Tensor]:
     return [*collectives.all_reduce(Group.named(group), tensors, op), new_token(tensors[0])]
 
@@ -70,7 +75,7 @@ gather = define(
 reshard = define(
     "reshard(Tensor x, SymInt[] source, SymInt[] target, int rank, str group, Tensor? token) -> Tensor[]",
     _reshard,
-    lambda x, source, target, rank, *_: [x.new_empty(Shard.decode(target).shape(x.shape, rank)), new_token(x)],
+    _fake_reshard,
     _reshard,
 )
 all_reduce = define(

@@ -1,5 +1,6 @@
 """Defines custom ops in the ``cp_compile`` namespace."""
 
+import contextlib
 from collections.abc import Callable
 from typing import Any
 
@@ -35,6 +36,11 @@ def replayable(op: Any) -> OpOverload | None:
 def new_token(like: Tensor) -> Tensor:
     """On the op's own device, since CUDA graphs end at a CPU tensor."""
     return torch.empty(1, dtype=torch.uint8, device=like.device)
+
+
+def without_autocast(device: torch.device) -> Any:
+    is_on = torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
+    return torch.autocast(device.type, enabled=False) if is_on else contextlib.nullcontext()
 
 
 def register_derivative(op: OpOverload, derivative: Callable[..., Tensor]) -> None:

@@ -9,10 +9,11 @@ from cp_compile import ops
 from cp_compile.attention.ops import attention
 from cp_compile.compat.dynamo import ENTERS_FORWARD_AD, INLINED_BODIES, without_saved_tensor_hooks
 from cp_compile.passes.builder import Builder
-from cp_compile.passes.capture import dtensor, flex, handwritten, modules, sdpa
+from cp_compile.passes.capture import dtensor, flash, flex, handwritten, modules, sdpa
 from cp_compile.passes.capture.site import Site
 from cp_compile.passes.job import Job
 from cp_compile.passes.nodes import is_tensor, name_of
+from cp_compile.recurrence.ops import recurrence
 
 #: Functions that the matchers read, and whose first argument can be given by name.
 _INPUT_FIRST = ("matmul", "bmm", "mm", "baddbmm", "softmax", "dropout", "transpose", "permute", "masked_scatter", "sub")
@@ -25,7 +26,7 @@ def capture(_: Graph, job: Job) -> None:
 
 
 def _capture(job: Job) -> bool:
-    """Returns whether the graph has attention."""
+    """Returns whether the graph has attention, or another op that names a sequence."""
     found = False
     for body in _bodies(job.module):
         graph = body.graph
@@ -43,13 +44,13 @@ def _capture(job: Job) -> bool:
                 node.args, node.kwargs = (node.kwargs["input"],), {k: x for k, x in node.kwargs.items() if k != "input"}
         for rewrites in (
             (modules.expand, modules.expand_masked_scatter),
-            (dtensor.capture, sdpa.capture, flex.capture, handwritten.capture),
+            (dtensor.capture, sdpa.capture, flex.capture, flash.capture, handwritten.capture),
         ):
             build = Builder(graph)
             for node in list(graph.nodes):
                 with build.before(node):
                     any(rewrite(Site(node, build, job)) for rewrite in rewrites)
-        found |= any(node.target in (attention, ops.sequence_axis) for node in graph.nodes)
+        found |= any(node.target in (attention, recurrence, ops.sequence_axis) for node in graph.nodes)
         body.recompile()
     return found
 

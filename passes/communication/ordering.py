@@ -12,11 +12,12 @@ from cp_compile.passes.attention_calls import ATTENTION
 from cp_compile.passes.builder import Builder
 from cp_compile.passes.job import Job
 from cp_compile.passes.nodes import arguments, downstream, is_tensor, save, size_in_bytes, upstream, value
+from cp_compile.recurrence.ops import RECURRENCE
 
 BUCKET_BYTES = 32 << 20
 #: A bucket with this much closes at a layer's attention, after which it travels behind the next layer's products.
 WORTH_HIDING = 1 << 20
-COMMUNICATING = (*ATTENTION, digest, *ops.COLLECTIVES)
+COMMUNICATING = (*ATTENTION, *RECURRENCE, digest, *ops.COLLECTIVES)
 
 
 def bucket_reductions(graph: Graph, job: Job) -> None:

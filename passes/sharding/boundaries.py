@@ -74,7 +74,7 @@ def keep_outputs_sharded(joint: Graph, job: Job) -> None:
     sharding = job.sharding
     for probe in joint.find_nodes(op="call_function", target=ops.probe):
         node, number = probe.args
-        shard = sharding.placement(node)
+        shard = next(iter(sharding.shards_for_readers(node)), REPLICATED)
         if not (is_ordered_shard(shard) and value(node).is_floating_point() and sharding.is_long(shard.layout.length)):
             continue
         if job.gathers_outputs or number >= job.convention.output_count:

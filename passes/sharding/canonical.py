@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import guard_or_false
 
-from cp_compile.ir.sizes import dim_order
+from cp_compile.ir.sizes import dim_order, same, same_shape
 from cp_compile.passes.builder import Builder
 from cp_compile.passes.job import Job
 from cp_compile.passes.nodes import arguments, aten, is_dense, is_tensor, packet, value, values
@@ -23,7 +23,9 @@ def _empty(build: Builder, node: Node) -> Node | None:
     fake = value(node)
     if not is_dense(fake):
         return None
-    return build(aten.empty_permuted.default, list(fake.shape), dim_order(fake), dtype=fake.dtype, device=fake.device)
+    order = dim_order(fake)
+    stored = build(aten.empty.memory_format, [fake.shape[dim] for dim in order], dtype=fake.dtype, device=fake.device)
+    return build(aten.permute.default, stored, [order.index(dim) for dim in range(fake.ndim)])
 
 
 def _uniform(build: Builder, like: Tensor) -> Node:
@@ -74,11 +76,65 @@ def _masked_look_up(build: Builder, node: Node) -> Node:
     return build(aten.where.self, mask, build(aten._unsafe_index.Tensor, x, indices), build.full([], fill, value(node)))
 
 
+def _grid_indices(build: Builder, node: Node) -> list[tuple[int, Node]]:
+    """Each indexed dimension with a vector, if the indices span a grid, as those of an upsampling do."""
+    used = {dim: index for dim, index in enumerate(node.args[1]) if index is not None}
+    if len(used) < 2 or max(used) - min(used) >= len(used) or not value(node).is_floating_point():
+        return []
+    for axis, index in enumerate(used.values()):
+        shape = [1] * (len(used) - value(index).ndim) + list(value(index).shape)
+        others = shape[:axis] + shape[axis + 1 :]
+        if len(shape) != len(used) or value(index).dtype != torch.int64 or not all(same(n, 1) for n in others):
+            return []
+    if max(value(index).ndim for index in used.values()) != len(used):
+        return []
+    return [(dim, build.reshape(index, [value(index).numel()])) for dim, index in used.items()]
+
+
+def _grid_look_up(build: Builder, node: Node) -> Node | None:
+    """One dimension at a time, so that only the sharded one's look-up communicates."""
+    x = node.args[0]
+    for dim, index in _grid_indices(build, node):
+        x = build(node.target, x, [None] * dim + [index])
+    return None if x is node.args[0] else build.ordered_like(x, value(node))
+
+
+def _grid_sum(build: Builder, node: Node) -> Node | None:
+    """The gradient of `_grid_look_up`."""
+    named = arguments(node)
+    base, x = named["self"], named["values"]
+    steps = _grid_indices(build, node) if named["accumulate"] else []
+    shape = [value(dict(steps)[dim]).numel() if dim in dict(steps) else n for dim, n in enumerate(value(base).shape)]
+    if not steps or not same_shape(value(x).shape, shape):
+        return None
+    for dim, index in reversed(steps):
+        shape[dim] = value(base).shape[dim]
+        target = base if dim == steps[0][0] else build.full(shape, 0, value(base))
+        x = build(node.target, target, [None] * dim + [index], x, True)
+    return x
+
+
+def _stack(build: Builder, node: Node) -> Node | None:
+    """Inductor's ``stack`` joins its parts along one of their own dimensions, which may be the sharded one."""
+    joined = node.args[0]
+    if packet(joined) is not aten.cat or len(joined.users) > 1 or node.target is not aten.view.default:
+        return None
+    parts, dim = joined.args[0], arguments(joined)["dim"] % value(joined).ndim
+    shape = [*value(node).shape[:dim], *value(node).shape[dim + 1 :]]
+    if not all(same_shape(value(x).shape, shape) for x in parts):
+        return None
+    stacked = build(aten.cat.default, [build(aten.unsqueeze.default, x, dim) for x in parts], dim)
+    return build.ordered_like(stacked, value(node))
+
+
 _REWRITES: dict[Any, Rewrite] = {
     aten.new_empty_strided: _empty,
     aten.empty_strided: _empty,
     aten.constant_pad_nd: _crop,
     aten._unsafe_masked_index: _masked_look_up,
+    **dict.fromkeys((aten.index, aten._unsafe_index), _grid_look_up),
+    **dict.fromkeys((aten.index_put, aten._unsafe_index_put), _grid_sum),
+    aten.view: _stack,
     aten.bernoulli: _bernoulli,
     aten.randn: _normal,
 }

@@ -84,7 +84,7 @@ def equation(op: Any, text: str, has_addend: bool = False, **fields: Any) -> Non
     operand_terms, result_terms = ([term.split() for term in side.split(",")] for side in text.split("->"))
 
     def labelled(terms: list[list[str]], tensors: list[Any]) -> list[Labels]:
-        found = [_labels(term, x.ndim) for term, x in zip(terms, tensors)]
+        found = [labels_of(term, x.ndim) for term, x in zip(terms, tensors)]
         if len(terms) != len(tensors) or any(len(labels) != x.ndim for labels, x in zip(found, tensors)):
             shapes = [tuple(x.shape) for x in tensors]
             raise RuleError(f"cp_compile: the rule {text!r} for {op} does not fit tensors of shapes {shapes}.")
@@ -95,14 +95,15 @@ def equation(op: Any, text: str, has_addend: bool = False, **fields: Any) -> Non
         operands = tensor_operands(node)
         addends = [operands.pop(0)] if has_addend else []
         fakes, results = list(map(value, operands)), results_of(node)
-        labels = _without_broadcasts(
+        labels = without_broadcasts(
             [*labelled(operand_terms, fakes), *labelled(result_terms, results)], fakes + results
         )
         added = [aligned(x, labels[-1], results[0].shape) for x in addends]
         return Factors([*added, *labels[: len(fakes)]], labels[len(fakes) :], SUM, 0 if has_addend else None)
 
 
-def _labels(term: list[str], ndim: int) -> Labels:
+def labels_of(term: list[str], ndim: int) -> Labels:
+    """Of one term of an equation."""
     labels: list[Any] = []
     for word in term:
         if word == "...":  # numbered from the right, as in broadcasting
@@ -112,7 +113,7 @@ def _labels(term: list[str], ndim: int) -> Labels:
     return labels
 
 
-def _without_broadcasts(labels: list[Labels], tensors: list[Any]) -> list[Labels]:
+def without_broadcasts(labels: list[Labels], tensors: list[Any]) -> list[Labels]:
     """A dimension of size 1 loses a label that a longer one has too."""
     pairs = [list(zip(each, x.shape)) for each, x in zip(labels, tensors)]
     long = {label for each in pairs for label, size in each if not same(size, 1)}

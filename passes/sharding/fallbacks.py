@@ -1,12 +1,13 @@
 """Finds the gathers that the program's own structure does not call for."""
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from torch.fx import Graph, Node
 
 from cp_compile.compat.sizes import hint
 from cp_compile.ir.layout import Shard
-from cp_compile.ir.placement import is_same_axis
+from cp_compile.ir.placement import can_reshard
 from cp_compile.ir.regions import options_at
 from cp_compile.passes.nodes import size_in_bytes, source_line, value
 from cp_compile.passes.sharding.decisions import Sharding
@@ -28,17 +29,21 @@ class Fallback(NamedTuple):
 
 
 def find_fallbacks(graph: Graph, sharding: Sharding) -> list[Fallback]:
+    found = []
+    for node, x in gathers(graph, sharding):
+        shape, strict = tuple(map(hint, value(x).shape)), options_at(node).get("strict")
+        found.append(Fallback(str(node.target), source_line(node), shape, size_in_bytes(x), strict))
+    return found
+
+
+def gathers(graph: Graph, sharding: Sharding) -> Iterator[tuple[Node, Node]]:
+    """Each op that needs a gather, with the activation that is gathered."""
     excused = {graph.output_node()}  # with the ops that only rearrange a value on its way there
     for node in reversed(graph.nodes):
         rule = rule_for(node)
         if rule.exposes_operand or not rule.reads_values or (rule.only_moves and excused.issuperset(node.users)):
             excused.add(node)
-    found = []
-    for node in graph.nodes:
-        for x in _gathered_for(node, sharding) if node not in excused else ():
-            shape, strict = tuple(map(hint, value(x).shape)), options_at(node).get("strict")
-            found.append(Fallback(str(node.target), source_line(node), shape, size_in_bytes(x), strict))
-    return found
+    return ((node, x) for node in graph.nodes if node not in excused for x in _gathered_for(node, sharding))
 
 
 def _gathered_for(node: Node, sharding: Sharding) -> list[Node]:
@@ -47,7 +52,7 @@ def _gathered_for(node: Node, sharding: Sharding) -> list[Node]:
         return []
     operands = sharding.operand_placements(node)
     gathered = (
-        x for x, wanted in operands if sharding.is_anchored(x) and not is_same_axis(sharding.placement(x), wanted)
+        x for x, wanted in operands if sharding.is_anchored(x) and not can_reshard(sharding.placement(x), wanted)
     )
     return [x for x in dict.fromkeys(gathered) if _is_activation(x, sharding)]
 
@@ -58,4 +63,4 @@ def _is_activation(node: Node, sharding: Sharding) -> bool:
     is_integer = not (fake.is_floating_point() or fake.is_complex())
     if is_integer and hint(fake.numel()) <= _BOOKKEEPING * hint(fake.shape[shard.dim]):
         return False
-    return sharding.is_long(shard.layout.length)
+    return bool(sharding.sequences_in(fake)) if sharding.is_traded(node) else sharding.is_long(shard.layout.length)

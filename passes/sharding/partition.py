@@ -11,7 +11,7 @@ from cp_compile.compat.aot import tangents
 from cp_compile.compat.sizes import assume, hint
 from cp_compile.compat.tensors import library_of
 from cp_compile.ir.layout import Layout, Shard
-from cp_compile.ir.placement import SUM, Partial, Placement, is_same_axis
+from cp_compile.ir.placement import SUM, Partial, Placement, can_reshard
 from cp_compile.ir.sizes import as_sympy
 from cp_compile.passes.job import Job
 from cp_compile.passes.nodes import (
@@ -122,7 +122,7 @@ class _Rewrite:
             is_first = build.full([], group.rank == 0, value(node), torch.bool)
             return build(aten.where.self, is_first, self.get(node, None), build.full([], 0, value(node)))
         if isinstance(wanted, Shard):
-            if anchored and isinstance(held, Shard) and is_same_axis(held, wanted):
+            if anchored and isinstance(held, Shard) and can_reshard(held, wanted):
                 return build.collective(ops.reshard, self.local[node], held.encode(), wanted.encode(), group.rank)
             return build.take(self.get(node, None), wanted)
         if isinstance(held, Partial):

@@ -5,23 +5,35 @@ import operator
 
 from torch.fx import Graph, Node
 
+from cp_compile.comm.group import Group
 from cp_compile.compat.aot import tangents
 from cp_compile.ir.layout import Shard
 from cp_compile.ir.placement import SUM, Partial
 from cp_compile.passes.job import Job
 from cp_compile.passes.nodes import downstream, size_in_bytes, tensor_operands, value
 from cp_compile.passes.sharding.decisions import OpStrategy, Sharding, producer_of
-from cp_compile.passes.sharding.rule import Choose, Offer, answer
+from cp_compile.passes.sharding.rule import Choose, Offer, Rule, answer
 from cp_compile.passes.sharding.rules import rule_for
+from cp_compile.passes.sharding.trading import Trades, find_trades
 
 
 def propagate(graph: Graph, job: Job) -> None:
+    """Each trade lets the sequence reach further, where it may need another."""
+    trades: Trades = {}
+    job.sharding = _propagated(graph, job.group, trades)
+    while found := find_trades(graph, job.sharding):
+        trades |= found
+        job.sharding = _propagated(graph, job.group, trades)
+
+
+def _propagated(graph: Graph, group: Group, trades: Trades) -> Sharding:
     """Unordered shards stay if all that reads them can do with them. Otherwise the graph does without."""
-    job.sharding = Sharding(job.group, allows_unordered=True)
-    _Propagation(graph, job.sharding).run()
-    if any(_needs_reordering(node, job.sharding) for node in graph.nodes if rule_for(node).reads_values):
-        job.sharding = Sharding(job.group)
-        _Propagation(graph, job.sharding).run()
+    sharding = Sharding(group, allows_unordered=True)
+    _Propagation(graph, sharding, trades).run()
+    if any(_needs_reordering(node, sharding) for node in graph.nodes if rule_for(node).reads_values):
+        sharding = Sharding(group)
+        _Propagation(graph, sharding, trades).run()
+    return sharding
 
 
 def _needs_reordering(node: Node, sharding: Sharding) -> bool:
@@ -34,10 +46,14 @@ def _needs_reordering(node: Node, sharding: Sharding) -> bool:
 
 
 class _Propagation:
-    def __init__(self, graph: Graph, sharding: Sharding) -> None:
+    def __init__(self, graph: Graph, sharding: Sharding, trades: Trades) -> None:
         self.sharding = sharding
         calls = [node for node in graph.nodes if node.op == "call_function" and node.target is not operator.getitem]
         self._rules = {node: rule_for(node) for node in calls}
+        for node, strategy in trades.items():
+            self._adopt(node, strategy)
+            self._rules[node] = Rule(is_costly=self._rules[node].is_costly)  # so that nothing changes it
+        sharding.traded.update(trades)
         #: The choices that have yet to be made.
         self._seeds = {node: rule.seed for node, rule in self._rules.items() if rule.seed}
         self._revisions: dict[Node, Choose] = {}
@@ -75,6 +91,8 @@ class _Propagation:
             sharding.anchored.add(node)
 
     def _spread_up(self, node: Node) -> None:
+        if node in self.sharding.traded:
+            return
         for operand, wanted in self.sharding.operand_placements(node):
             producer, number = producer_of(operand)
             if isinstance(wanted, Shard):
@@ -92,14 +110,15 @@ class _Propagation:
         if gradients and not any(isinstance(sharding.placement(x), Shard) for x in gradients):
             return None
         best, least = None, math.inf
-        for slot, operand in enumerate(operands):
-            shard = sharding.placement(operand)
-            if not isinstance(shard, Shard) or (best and best.operands[slot] == shard):
+        slots = sorted(range(len(operands)), key=lambda slot: sharding.is_traded(operands[slot]))
+        for offer in (Offer(shard, slot) for slot in slots for shard in sharding.shards_for_readers(operands[slot])):
+            operand = operands[offer.slot]
+            if best and best.operands[offer.slot] == offer.shard:
                 continue
             is_integer = not (value(operand).is_floating_point() or value(operand).is_complex())
             if is_integer and not sharding.is_anchored(operand):
                 continue
-            if strategy := self._ask(node, Offer(shard, slot)):
+            if strategy := self._ask(node, offer):
                 moved = [x for x, wanted in zip(operands, strategy.operands) if sharding.placement(x) != wanted]
                 cost = sum(size_in_bytes(x) for x in moved if sharding.is_anchored(x))
                 if cost < least:

@@ -119,7 +119,8 @@ def relative_error(actual, expected, floor=0.0):
     return float((actual.double() - expected.double()).norm() / max(expected.double().norm(), floor, 1e-30))
 
 
-def assert_close(actual, expected, tolerance=1e-5):
+def assert_close(actual, expected, tolerance=1e-5, floor=0.0):
+    """Errors are relative to each tensor's norm, or to `floor` if the norm is less."""
     assert actual.keys() == expected.keys()
     # A gradient that is zero in exact arithmetic, such as a key bias's, is noise on the scale of the others.
     gradients = [float(x.double().norm()) for name, x in expected.items() if name.startswith("gradient")]
@@ -128,7 +129,7 @@ def assert_close(actual, expected, tolerance=1e-5):
             name
         )
         is_noise = name.startswith("gradient") and x.double().norm() < 1e-6 * max(gradients)
-        error = relative_error(actual[name], x, max(gradients) if is_noise else 0.0)
+        error = relative_error(actual[name], x, max(gradients) if is_noise else floor)
         assert error <= tolerance, f"{name} is off by {error:.2g}"
 
 

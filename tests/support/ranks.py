@@ -15,10 +15,12 @@ from unittest import mock
 import like_nccl
 import torch
 import torch.distributed as dist
+from torch._inductor.lowering import lowerings
 from torch.utils._pytree import tree_leaves
 
 import cp_compile
 from cp_compile.comm.state import process_state
+from cp_compile.compat.inductor import select_decomp_table
 from cp_compile.compat.sizes import hint
 from cp_compile.integrations.averaging import wrappers
 from cp_compile.ops import to_local
@@ -46,11 +48,14 @@ def noting_collectives():
 
     def noted(graph, job, until=None):
         calls = [node for node in graph.nodes if is_tensor(node) and node.op == "call_function"]
+        given = {node.target for node in graph.nodes}
         ops = tuple((str(node.target), value(node).dtype) for node in calls)
         seeds = [node for node in graph.nodes if rule_for(node).seed and node.target is not to_local]
         shapes = tuple(tuple(map(hint, tree_leaves(value(node))[0].shape)) for node in seeds)
         specs = tuple(x for node in seeds for x in node.args if isinstance(x, str))
         run(graph, job, until)
+        stray = ({node.target for node in graph.nodes} - given) & (select_decomp_table().keys() - lowerings.keys())
+        assert not stray, f"Inductor expects these to have been decomposed: {stray}"
         if not until:
             found.setdefault((job.group.name, ops, shapes, specs, tuple(job.convention.averaged)), []).append(
                 collective_sequence(graph)

@@ -10,18 +10,34 @@ from cp_compile.passes.nodes import packet
 from cp_compile.passes.sharding.rule import RULES, Rule
 from cp_compile.passes.sharding.rules import (
     attention,
+    batched,
     convolutions,
     cuts,
     indexing,
     lookups,
     markers,
+    opaque,
     pointwise,
     products,
+    recurrences,
     reductions,
     views,
 )
 
-__all__ = ["attention", "convolutions", "cuts", "indexing", "lookups", "markers", "products", "reductions", "views"]
+__all__ = [
+    "attention",
+    "batched",
+    "convolutions",
+    "cuts",
+    "indexing",
+    "lookups",
+    "markers",
+    "opaque",
+    "products",
+    "recurrences",
+    "reductions",
+    "views",
+]
 
 
 def rule_for(node: Node) -> Rule:

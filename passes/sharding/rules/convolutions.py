@@ -1,85 +1,37 @@
-"""Convolutions. Along the sequence, each run of outputs fetches the inputs that it reads: its halo."""
+"""Convolutions, and their transposes. Along the sequence they exchange a halo."""
 
-from __future__ import annotations
-
-import itertools
-from dataclasses import dataclass
 from typing import Any
 
 from torch.fx import Node
 
-from cp_compile import ops
-from cp_compile.comm import shuffle
 from cp_compile.ir.layout import Layout, Shard
 from cp_compile.ir.placement import REPLICATED, SUM
 from cp_compile.ir.sizes import Size, same
 from cp_compile.passes.nodes import arguments, aten, results_of, tensor_operands, value, values
 from cp_compile.passes.sharding.builder import ShardBuilder
 from cp_compile.passes.sharding.decisions import OpStrategy, Sharding
+from cp_compile.passes.sharding.halos import Halo
 from cp_compile.passes.sharding.rule import Offer, rule
 from cp_compile.passes.sharding.rules.cuts import widened
 
 
-@dataclass(frozen=True)
-class _Halo:
-    """A rank convolves its runs laid end to end. `margin` outputs at each joint are garbage."""
+def _by_axis(named: dict[str, Any], name: str) -> list[Size]:
+    return list(values(named[name])) * ((value(named["input"]).ndim - 2) // len(named[name]))
 
-    inputs: Shard
-    outputs: Shard
-    stride: int
-    margin: int
-    padding: list[Size]
 
-    @staticmethod
-    def of(
-        named: dict[str, Any], shard: Shard, lengths: tuple[Size, Size], is_output: bool, sharding: Sharding
-    ) -> _Halo | None:
-        spatial = value(named["input"]).ndim - 2
-        stride, padding, dilation = (
-            list(values(named[x])) * (spatial // len(named[x])) for x in ("stride", "padding", "dilation")
-        )
-        axis = shard.dim - 2
-        other = _counterpart(shard.layout, lengths[not is_output], stride[axis], sharding)
-        if named["transposed"] or not shard.is_plain or other is None:
-            return None
-        inputs, outputs = (Shard(shard.dim, other), shard) if is_output else (shard, Shard(shard.dim, other))
-        if sharding.has_empty_shard(outputs.layout):
-            return None
-        reach = dilation[axis] * (int(value(named["weight"]).shape[shard.dim]) - 1)
-        return _Halo(inputs, outputs, int(stride[axis]), int(reach // stride[axis]), padding)
-
-    @property
-    def local_padding(self) -> list[Size]:
-        return [0 if axis == self.inputs.dim - 2 else width for axis, width in enumerate(self.padding)]
-
-    def _shuffle(self, build: ShardBuilder) -> tuple[Any, ...]:
-        layout, geometry = self.outputs.layout, (self.stride, self.margin)
-        index = build(ops.halo_index, layout.encode(), *geometry, self.padding[self.inputs.dim - 2])
-        return index, self.inputs.encode(), Shard(0, shuffle.with_halo(layout, *geometry)).encode(), True
-
-    def fetch(self, build: ShardBuilder, x: Node) -> Node:
-        return build.collective(ops.pull, x, *self._shuffle(build), build.group.rank)
-
-    def send_back(self, build: ShardBuilder, grad: Node, like: Node) -> Node:
-        zeros = build.full(value(like).shape, 0, value(grad))
-        return build.collective(ops.push, zeros, grad, *self._shuffle(build), True)
-
-    def _runs(self, build: ShardBuilder, x: Node, gap: int) -> list[Node]:
-        sizes = [stop - start for start, stop, _ in self.outputs.layout.stored_runs(build.group.rank)]
-        starts = itertools.accumulate((size + gap for size in sizes), initial=0)
-        return [
-            build(aten.slice.Tensor, x, self.outputs.dim, start, start + size) for start, size in zip(starts, sizes)
-        ]
-
-    def drop_joints(self, build: ShardBuilder, x: Node) -> Node:
-        return build(aten.cat.default, self._runs(build, x, self.margin), self.outputs.dim) if self.margin else x
-
-    def add_joints(self, build: ShardBuilder, x: Node) -> Node:
-        dim, shape = self.outputs.dim, value(x).shape
-        if not self.margin:
-            return x
-        joint = build.full([*shape[:dim], self.margin, *shape[dim + 1 :]], 0, value(x))
-        return build(aten.cat.default, [part for run in self._runs(build, x, 0) for part in (joint, run)][1:], dim)
+def _halo(named: dict[str, Any], result: Node, shard: Shard, is_result: bool, sharding: Sharding) -> Halo | None:
+    """`shard` is of the convolution's input or result. A transposed one's input is the halo's `outputs`."""
+    stride, padding, dilation = (_by_axis(named, x)[shard.dim - 2] for x in ("stride", "padding", "dilation"))
+    length = value(named["input"] if is_result else result).shape[shard.dim]
+    layout = _counterpart(shard.layout, length, stride, sharding)
+    if not shard.is_plain or layout is None:
+        return None
+    other = Shard(shard.dim, layout)
+    inputs, outputs = (other, shard) if is_result != named["transposed"] else (shard, other)
+    if sharding.has_empty_shard(outputs.layout):
+        return None
+    reach = dilation * (int(value(named["weight"]).shape[shard.dim]) - 1)
+    return Halo(inputs, outputs, int(stride), int(reach // stride), padding)
 
 
 def _counterpart(layout: Layout, length: Size, stride: int, sharding: Sharding) -> Layout | None:
@@ -90,6 +42,14 @@ def _counterpart(layout: Layout, length: Size, stride: int, sharding: Sharding) 
     return widened(layout, 0, length, sharding) if length > layout.length else layout.cut(0, length)
 
 
+def _local(build: ShardBuilder, node: Node, dim: int, **tensors: Node | None) -> Node:
+    """The op on fetched runs, which need no padding along `dim`."""
+    named = arguments(node)
+    for name in ("padding", "output_padding"):
+        named[name] = [0 if axis == dim - 2 else width for axis, width in enumerate(_by_axis(named, name))]
+    return build(node.target, *(named | tensors).values())
+
+
 @rule(aten.convolution, is_costly=True)
 def _convolution(node: Node, offer: Offer, sharding: Sharding) -> OpStrategy | None:
     named, shard = arguments(node), offer.shard
@@ -98,37 +58,59 @@ def _convolution(node: Node, offer: Offer, sharding: Sharding) -> OpStrategy | N
         return None
     if shard.dim == 0:
         return OpStrategy([shard, *weights], [shard])
-    lengths = value(named["input"]).shape[shard.dim], value(node).shape[shard.dim]
-    halo = _Halo.of(named, shard, lengths, offer.is_result, sharding)
+    halo = _halo(named, node, shard, offer.is_result, sharding)
     if halo is None:
         return None
 
     def emit(build: ShardBuilder, operands: list[Node]) -> Node:
-        changes = dict(zip(("input", "weight", "bias"), (halo.fetch(build, operands[0]), *operands[1:])))
-        return halo.drop_joints(
-            build, build(node.target, *(named | changes | {"padding": halo.local_padding}).values())
-        )
+        tensors = dict(zip(("input", "weight", "bias"), (halo.fetch(build, operands[0]), *operands[1:])))
+        return halo.drop_joints(build, _local(build, node, shard.dim, **tensors))
 
+    def emit_transposed(build: ShardBuilder, operands: list[Node]) -> Node:
+        x, weight, *bias = operands
+        spread = _local(build, node, shard.dim, input=halo.add_joints(build, x), weight=weight, bias=None)
+        missing = halo.fetched_length(build.group.rank) - value(spread).shape[shard.dim]
+        result = halo.send_back(build, build.pad(spread, shard.dim, 0, missing))
+        shape = [value(node).shape[1]] + [1] * (value(node).ndim - 2)
+        return build(aten.add.Tensor, result, build.reshape(bias[0], shape)) if bias else result
+
+    if named["transposed"]:
+        return OpStrategy([halo.outputs, *weights], [halo.inputs], emit_transposed, communicates=True)
     return OpStrategy([halo.inputs, *weights], [halo.outputs], emit, communicates=True)
 
 
 @rule(aten.convolution_backward, is_costly=True)
 def _convolution_backward(node: Node, offer: Offer, sharding: Sharding) -> OpStrategy | None:
-    named, shard = arguments(node), offer.shard
-    if offer.slot > (0 if offer.is_result else 1) or shard.dim == 1:
+    named, shard, dim = arguments(node), offer.shard, offer.shard.dim
+    if offer.slot > (0 if offer.is_result else 1) or dim == 1:
         return None
-    if shard.dim == 0:
+    if dim == 0:
         return OpStrategy([shard, shard, None], [shard, SUM, SUM])
-    lengths = value(named["input"]).shape[shard.dim], value(named["grad_output"]).shape[shard.dim]
-    halo = _Halo.of(named, shard, lengths, offer.slot == 0 and not offer.is_result, sharding)
+    halo = _halo(named, named["grad_output"], shard, offer.slot == 0 and not offer.is_result, sharding)
     if halo is None:
         return None
 
+    def gradients(build: ShardBuilder, grad: Node, x: Node, weight: Node) -> list[Any]:
+        local = _local(build, node, dim, grad_output=grad, input=x, weight=weight)
+        return [None if fake is None else build.item(local, i) for i, fake in enumerate(results_of(node))]
+
     def emit(build: ShardBuilder, operands: list[Node]) -> list[Node | None]:
         grad, x, weight = operands
-        changes = {"grad_output": halo.add_joints(build, grad), "input": halo.fetch(build, x), "weight": weight}
-        local = build(node.target, *(named | changes | {"padding": halo.local_padding}).values())
-        grads = [None if fake is None else build.item(local, i) for i, fake in enumerate(results_of(node))]
-        return [None if grads[0] is None else halo.send_back(build, grads[0], x), *grads[1:]]
+        of_input, *others = gradients(build, halo.add_joints(build, grad), halo.fetch(build, x), weight)
+        return [None if of_input is None else halo.send_back(build, of_input), *others]
 
+    def emit_transposed(build: ShardBuilder, operands: list[Node]) -> list[Node | None]:
+        grad, x, weight = operands
+        x = halo.add_joints(build, x)
+        reach = _by_axis(named, "dilation")[dim - 2] * (value(weight).shape[dim] - 1)
+        reached = (value(x).shape[dim] - 1) * halo.stride + reach + 1
+        fetched = build(aten.slice.Tensor, halo.fetch(build, grad), dim, 0, reached)
+        of_input, of_weight, of_bias = gradients(build, fetched, x, weight)
+        if of_bias is not None:  # the halos would count twice
+            of_bias = build(aten.sum.dim_IntList, grad, [0, *range(2, value(grad).ndim)])
+        return [None if of_input is None else halo.drop_joints(build, of_input), of_weight, of_bias]
+
+    if named["transposed"]:
+        operands = [halo.inputs, halo.outputs, None]
+        return OpStrategy(operands, [halo.outputs, SUM, SUM], emit_transposed, communicates=True)
     return OpStrategy([halo.outputs, halo.inputs, None], [halo.inputs, SUM, SUM], emit, communicates=True)

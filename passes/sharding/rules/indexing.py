@@ -1,5 +1,6 @@
 """The rules of ops that index, sort, pad or repeat along dimensions other than the sharded one."""
 
+import dataclasses
 from typing import Any
 
 import torch
@@ -7,7 +8,7 @@ from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 from cp_compile.ir.placement import SUM
-from cp_compile.ir.sizes import Size, same, same_shape
+from cp_compile.ir.sizes import Size, exact_quotient, same, same_shape
 from cp_compile.passes.nodes import arguments, aten, index_dims, results_of, tensor_operands, value, values
 from cp_compile.passes.sharding.decisions import OpStrategy, Sharding
 from cp_compile.passes.sharding.factors import Factors, Labels, aligned, dims_except, dims_of, equation, factors
@@ -60,11 +61,18 @@ def unpadded_dims(node: Node, named: dict[str, Any]) -> Factors:
     return Factors([labels], [labels])
 
 
-@factors(aten.repeat)
-def _repeat(node: Node, named: dict[str, Any]) -> Factors:
-    labels = [dim if same(times, 1) else None for dim, times in enumerate(values(named["repeats"]))]
-    skipped = len(labels) - value(named["self"]).ndim
-    return Factors([labels[skipped:]], [[None] * skipped + labels[skipped:]])
+@rule(aten.repeat)
+def _repeat(node: Node, offer: Offer, sharding: Sharding) -> OpStrategy | None:
+    """Each rank repeats its own tokens, so the copies are an outer factor of the result."""
+    repeats, shard = values(node.args[1]), offer.shard
+    skipped = len(repeats) - value(node.args[0]).ndim
+    if not offer.is_result:
+        dim = shard.dim + skipped
+        return OpStrategy([shard], [dataclasses.replace(shard, dim=dim, outer=shard.outer * repeats[dim])])
+    outer = exact_quotient(shard.outer, repeats[shard.dim])
+    if shard.dim < skipped or outer is None:
+        return None
+    return OpStrategy([dataclasses.replace(shard, dim=shard.dim - skipped, outer=outer)], [shard])
 
 
 @factors(aten.select, aten.unbind, aten.select_scatter)

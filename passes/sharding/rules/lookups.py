@@ -95,7 +95,7 @@ class Lookup:
         local: list[Node | None] = [None] * len(self.named["indices"])
         for dim, index in zip(self.dims, indices):
             local[dim] = build(aten.index.Tensor, rows, [index]) if dim == table.dim else index
-        return build(aten.constant_pad_nd.default, x, [0, 0] * (self.table.ndim - 1 - table.dim) + [0, 1], 0), local
+        return build.pad(x, table.dim, 0, 1), local
 
     def _read_own(self, table: Shard) -> OpStrategy:
         def emit(build: ShardBuilder, operands: list[Node]) -> Node:

@@ -20,7 +20,7 @@ def _boundary(node: Node, sharding: Sharding) -> OpStrategy:
 
 
 def _named_axis(node: Node, sharding: Sharding) -> OpStrategy:
-    dim, held = node.args[1], sharding.placement(node.args[0])
+    dim, held = node.args[1], next(iter(sharding.shards_for_readers(node.args[0])), REPLICATED)
     length = value(node).shape[dim]
     if not sharding.is_long(length):
         return OpStrategy([REPLICATED], [REPLICATED], lambda build, xs: xs[0])

@@ -19,7 +19,7 @@ _COMBINED: dict[Any, str] = {aten.sum: "sum", aten.amax: "max", aten.amin: "min"
 _COMBINED |= {aten.max.default: "max", aten.min.default: "min"}
 
 
-@factors(*_COMBINED, aten.logsumexp)
+@factors(*_COMBINED, aten.logsumexp, aten.kthvalue, aten.median.dim)
 def kept_dims(node: Node, named: dict[str, Any]) -> Factors:
     labels, dims, results = dims_of(node.args[0]), reduced_dims(node), results_of(node)
     kept = dims_except(node.args[0], dims)

@@ -4,11 +4,10 @@ import dataclasses
 import math
 from typing import Any
 
-import sympy
 from torch.fx import Node
 
 from cp_compile.ir.layout import Layout, Shard
-from cp_compile.ir.sizes import Size, as_sympy, same
+from cp_compile.ir.sizes import Size, as_sympy, exact_quotient, same
 from cp_compile.passes.nodes import RESHAPES, aten, value
 from cp_compile.passes.sharding.decisions import OpStrategy, Sharding
 from cp_compile.passes.sharding.factors import Factors, dims_of, factors
@@ -28,16 +27,6 @@ def _reinterpret(node: Node, named: dict[str, Any]) -> Factors:
     return Factors([labels[: len(old)]], [labels[: len(new)]])
 
 
-def _exact_quotient(a: Size, b: Size) -> Size | None:
-    """``a / b`` if it is an integer at every length."""
-    ratio = sympy.sympify(as_sympy(a)) / as_sympy(b)
-    if ratio.is_integer or sympy.cancel(ratio).is_integer:
-        return int(ratio) if ratio.is_number else a // b
-    if same(a, b):
-        return 1
-    return a // b if same(a % b, 0) else None
-
-
 @rule(*RESHAPES, summands=1, only_moves=True)
 def _reshape(node: Node, offer: Offer, sharding: Sharding) -> OpStrategy | None:
     """The sequence keeps its place in the flat order.
@@ -54,14 +43,14 @@ def _reshape(node: Node, offer: Offer, sharding: Sharding) -> OpStrategy | None:
     other = [shard.outer * shard.layout.length if same(size, known[shard.dim]) else size for size in other]
     before, after = math.prod(known[: shard.dim]) * shard.outer, math.prod(known[shard.dim + 1 :])
     dim, outer = 0, before
-    while dim + 1 < len(other) and (rest := _exact_quotient(outer, other[dim])) is not None:
+    while dim + 1 < len(other) and (rest := exact_quotient(outer, other[dim])) is not None:
         dim, outer = dim + 1, rest
-    length, their_after = _exact_quotient(other[dim], outer), math.prod(other[dim + 1 :])
+    length, their_after = exact_quotient(other[dim], outer), math.prod(other[dim + 1 :])
     if length is None:
         return None
-    if (growth := _exact_quotient(after, their_after)) is not None:
+    if (growth := exact_quotient(after, their_after)) is not None:
         layout: Layout | None = shard.layout.scaled(growth)
-    elif (row := _exact_quotient(their_after, after)) is not None:
+    elif (row := exact_quotient(their_after, after)) is not None:
         if period := _period(shard, row):  # a flattened batch, whose rows are all sharded alike
             folded = _reshape(node, offer._replace(shard=Shard(shard.dim, period, length)), sharding)
             held: Any = {"results" if offer.is_result else "operands": [shard]}
@@ -92,7 +81,7 @@ def _by_rows(layout: Layout, row: Size, rows: Size, sharding: Sharding) -> Layou
     for known in sharding.layouts:
         if same(known.length, rows) and known.scaled(row) == layout:
             return known
-    stops = [_exact_quotient(stop, row) for stop in layout.stops]
+    stops = [exact_quotient(stop, row) for stop in layout.stops]
     return sharding.spread(rows) if any(stop is None for stop in stops) else Layout(layout.owners, tuple(stops))
 
 

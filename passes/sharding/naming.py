@@ -1,0 +1,42 @@
+"""Names the sequence in a graph that has no attention, by what its other ops mean."""
+
+from torch.fx import Graph, Node
+
+from cp_compile import ops
+from cp_compile.passes.builder import Builder
+from cp_compile.passes.capture.site import is_plain
+from cp_compile.passes.job import Job
+from cp_compile.passes.nodes import downstream, name_of, value
+from cp_compile.passes.reports import first_heavy_node
+
+#: The dimensions of each op's result that may be a sequence, the likeliest first. A picture's is its height.
+#: A convolution as large as its input embeds patches, which lie along the batch.
+_DIMS = {"embedding": (-2,), "conv1d": (-1, 0), "conv2d": (-2, 0), "conv3d": (-2, 0)}
+_DIMS |= {f"conv_transpose{count}d": _DIMS[f"conv{count}d"] for count in (1, 2, 3)}
+#: Ops that run along a dimension of their operand, with the position of the argument that says which.
+_ALONG = {"cumsum": 1, "cumprod": 1, "logcumsumexp": 1, "fft_fft": 2, "fft_rfft": 2}
+
+
+def name_sequence(graph: Graph, job: Job) -> None:
+    """At each op that has a long one, unless it follows another such op. Any choice gives the right result."""
+    if job.is_parallel or not first_heavy_node(job.module):
+        return
+    reached: set[Node] = set()
+    for node in list(graph.nodes):
+        for x, dim in _candidates(node):
+            if node not in reached and is_plain(x) and value(x).ndim > 1 and job.sharding.is_long(value(x).shape[dim]):
+                reached |= downstream(graph, [node])
+                readers = list(node.users) if x is node else [node]
+                with Builder(graph).before(node.next if x is node else node, node) as build:
+                    named = build(ops.sequence_axis, x, dim % value(x).ndim)
+                for reader in readers:
+                    reader.replace_input_with(x, named)
+    job.is_parallel = bool(reached)
+
+
+def _candidates(node: Node) -> list[tuple[Node, int]]:
+    name = name_of(node)
+    if name in _ALONG and node.args:
+        dim = node.args[_ALONG[name]] if len(node.args) > _ALONG[name] else node.kwargs.get("dim", -1)
+        return [(node.args[0], dim)] if isinstance(dim, int) else []
+    return [(node, dim) for dim in _DIMS.get(name, ())]
