@@ -60,7 +60,7 @@ $(VENV)/installed: pyproject.toml
 	touch $@
 
 zoo: $(VENV)/installed
-	$(LAUNCH) benchmarks/zoo.py --docs
+	PYTHONPATH=tests/support $(PYTHON) benchmarks/zoo.py --docs
 
 # For a GPU machine that already has torch, triton, transformers, pytest and pytest-xdist. They install nothing.
 gpu:

@@ -2,10 +2,10 @@
 
 import functools
 
-import diffusers
 import tokenizers
 import torch
 import transformers
+from diffusion_models import TRANSFORMERS
 
 VOCABULARY = 96
 TEXT = {
@@ -81,36 +81,7 @@ def causal(family, base=GROUPED, **config):
     return from_config(f"{family}ForCausalLM", language, **base | config)
 
 
-def diffusion(name, config, inputs):
-    """`inputs` gives a tensor or a shape for each argument."""
-
-    def batch(rows, length):
-        found = {"timestep": torch.randint(1000, (rows,)), "return_dict": False} | inputs(rows, length)
-        return {key: torch.randn(x) if isinstance(x, tuple) else x for key, x in found.items()}
-
-    return lambda: (getattr(diffusers, name)(**config), batch)
-
-
-def video(rows, length):
-    return {"hidden_states": (rows, 4, length // 32, 14, 2 * (length // 16)), "encoder_hidden_states": (rows, 7, 16)}
-
-
-def prompt(rows):
-    return {"encoder_hidden_states": (rows, 7, 16), "pooled_projections": (rows, 8)}
-
-
-def patches(rows, length):
-    positions = {"img_ids": (length, 3), "txt_ids": (7, 3)}
-    return {"hidden_states": (rows, length, 4), "timestep": torch.rand(rows)} | positions | prompt(rows)
-
-
-def latents(rows, length):
-    side = 2 * (length // 14 + 2)
-    return {"hidden_states": (rows, 4, side, side)}
-
-
 masked_lm = functools.partial(from_config, batch=language, **TEXT)
-HEADS = {"num_attention_heads": 2, "attention_head_dim": 12, "num_layers": 1}
 
 ARCHITECTURES = {
     "Llama": causal("Llama"),
@@ -173,40 +144,5 @@ ARCHITECTURES = {
         **{"text_config": GROUPED | {"model_type": "llama"}, "image_token_index": 3, "vision_feature_layer": -1},
         vision_config=VISION | {"model_type": "clip_vision_model"},
     ),
-    "Wan 2.1": diffusion(
-        "WanTransformer3DModel",
-        HEADS
-        | {"in_channels": 4, "out_channels": 4, "text_dim": 16, "freq_dim": 16, "ffn_dim": 48, "rope_max_seq_len": 32},
-        video,
-    ),
-    "Flux": diffusion(
-        "FluxTransformer2DModel",
-        HEADS
-        | {
-            "in_channels": 4,
-            "num_single_layers": 1,
-            "joint_attention_dim": 16,
-            "pooled_projection_dim": 8,
-            "axes_dims_rope": (4, 4, 4),
-        },
-        patches,
-    ),
-    "SD3": diffusion(
-        "SD3Transformer2DModel",
-        HEADS
-        | {
-            "sample_size": 26,
-            "in_channels": 4,
-            "out_channels": 4,
-            "joint_attention_dim": 16,
-            "pooled_projection_dim": 8,
-        }
-        | {"caption_projection_dim": 24, "pos_embed_max_size": 16},
-        lambda rows, length: latents(rows, length) | prompt(rows),
-    ),
-    "DiT": diffusion(
-        "DiTTransformer2DModel",
-        HEADS | {"sample_size": 26, "in_channels": 4, "out_channels": 4},
-        lambda rows, length: latents(rows, length) | {"class_labels": torch.randint(9, (rows,))},
-    ),
+    **{name: TRANSFORMERS[name] for name in ("Wan 2.1", "Flux", "SD3", "DiT")},
 }

@@ -55,9 +55,10 @@ MOST_LAYERS = 4
 #: Where the default config has no attention layer, or ties its sizes together in a way of its own.
 AMENDMENTS = {
     "bamba": {"attn_layer_indices": [1]},
+    "dots3_note_text": {"per_layer_config": {}},
     "falcon_h1": {"mamba_d_head": 16},
     "granitemoehybrid": {"layer_types": ["linear_attention", "full_attention"]},
-    "kolibri1_1": {"kv_source_layers": list(range(MOST_LAYERS))},
+    "kolibri1_1": {"kv_source_layers": list(range(MOST_LAYERS)), "index_num_heads": 2},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"]},
     "qwen4_exp_text": {"indexer_n_heads": 4, "indexer_kv_heads": 1, "indexer_head_dim": 16, "indexer_budget": 96}
     | {"indexer_compress_ratio": 4},
@@ -103,6 +104,8 @@ def shrunk(fields):
         small[name] = x
     if "qk_rope_head_dim" in fields and fields.get("head_dim") == fields["qk_rope_head_dim"]:
         small["head_dim"] = small["qk_rope_head_dim"]
+    if fields.get("head_dim", 0) is None:
+        small["head_dim"] = WIDTH // HEADS
     if "expand" in fields and "num_heads" in fields:  # the heads of a state-space model span its expanded width
         small["num_heads"] = fields["expand"] * HEADS
     return small | ({"num_hidden_layers": len(layers)} if count else {})
@@ -154,7 +157,7 @@ def with_pictures(model, rows, length):
     tower, takes = model.config.vision_config, inspect.signature(model.forward).parameters
     tokens = ids(rows, length)
     if "image_grid_thw" not in takes:
-        pictures = {"pixel_values": torch.randn(rows, 3, tower.image_size, tower.image_size)}
+        pictures = {"pixel_values": torch.randn(rows, 3, SIZES["image_size"], SIZES["image_size"])}
         with torch.no_grad():
             count = model.get_image_features(**pictures, return_dict=True).pooler_output[0].shape[-2]
         tokens[:, 7 : 7 + count] = PICTURE

@@ -78,12 +78,13 @@ class Table:
     def point(self, curve, x, y):
         self.curves.setdefault(curve, []).append((x, y))
 
-    def finish(self, y_label=None):
+    def finish(self, y_label=None, machine=None):
         if not _is_first():
             return
-        print(_machine() + "\n", flush=True)
+        machine = machine or _machine()
+        print(machine + "\n", flush=True)
         if options.docs:
-            lines = [*self.lines, "", _machine()] + ["", f"![{y_label}]({self.name}.png)"] * bool(self.curves)
+            lines = [*self.lines, "", machine] + ["", f"![{y_label}]({self.name}.png)"] * bool(self.curves)
             start = f"<!-- {self.name} -->\n"
             (page,) = (page for page in DOCS.glob("*.md") if start in page.read_text())
             before, rest = page.read_text().split(start)

@@ -1,131 +1,155 @@
-"""Takes each architecture through a short epoch on all ranks, and compares every step with one device.
+"""Compares many models with one device, each on 2 processes, and writes the totals and the misses into the docs.
 
-    torchrun --standalone --nproc-per-node 2 benchmarks/zoo.py
+    PYTHONPATH=tests/support python benchmarks/zoo.py [PART ...] [--only MODEL ...] [--docs]
 
-FLOPs are those of the matrix products, convolutions and attention in each rank's graphs, forward and
-backward. With a sharded share s, the P ranks together run s + (1 - s) P times what one rank alone does.
+Each result is kept in build/zoo.json, so a run that is stopped goes on where it was. Delete that file to start anew.
 """
 
-import contextlib
-import math
+import argparse
+import collections
+import functools
+import json
+import time
 import warnings
+from pathlib import Path
 from typing import NamedTuple
-from unittest import mock
 
+import families
 import harness
 import torch
-import torch.distributed as dist
+import transformers
 from architectures import ARCHITECTURES
-from torch.utils._pytree import tree_leaves
+from diffusion_models import TRANSFORMERS, VAES
+from epochs import TRAINING, epoch, step
+from ranks import Pool, group
 
 import cp_compile
-from cp_compile.attention.engine import Attention
-from cp_compile.passes import pipeline
-from cp_compile.passes.flops import node_flops
 
-#: The rows and the length of each batch.
-TRAINING, EVALUATION, IN_BFLOAT16 = [(4, 181), (3, 150), (2, 167)], (3, 131), (2, 142)
+RESULTS = Path(__file__).parent.parent / "build" / "zoo.json"
+TWO_SHAPES = [(2, 521), (3, 700)]
+#: Of the families that are neither hybrid nor sparse, every so many in the alphabet.
+STRIDE = 3
+WITH_PICTURES = (
+    *("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_5", "glm4v", "llava", "qwen3_vl_moe", "paligemma", "gemma3"),
+    *("internvl", "aya_vision"),
+)
 UNDER_INDUCTOR = ["Llama", "Mistral", "Qwen2", "SmolLM3", "Granite", "Mixtral", "GPT-2", "BERT", "ViT", "Flux"]
+MOST_ERROR, LEAST_SHARE = 1e-5, 0.95
 
 
-class Outcome(NamedTuple):
-    error: float  # the largest in float32, relative to one device
-    bfloat16_error: float  # against float32, as a multiple of one device's own
-    share: float  # of the FLOPs that were sharded, in the step where it is least
-    fallbacks: list
+class Part(NamedTuple):
+    title: str
+    models: dict
+    is_epoch: bool = False
+    compiler: str = "eager"
 
 
-def step(model, batch):
-    """The first output's values, or the loss, and all gradients. A model with no loss gets a mean square."""
-    first = next(x for x in tree_leaves(model(**batch)) if isinstance(x, torch.Tensor))
-    loss = first if first.ndim == 0 else (first.float() - 0.5).square().mean()
-    parameters = [x for x in model.parameters() if x.requires_grad and torch.is_grad_enabled()]
-    grads = torch.autograd.grad(loss, parameters, materialize_grads=True) if parameters else []
-    return [cp_compile.full(first).detach()] + ([torch.cat([x.flatten() for x in grads])] if grads else [])
+@functools.cache
+def parts():
+    def built(names, build=families.language_model):
+        return {name: functools.partial(build, name) for name in names}
+
+    special = list(filter(families.is_hybrid_or_sparse, families.language_families()))
+    plain = [name for name in families.language_families() if name not in special]
+    return {
+        "hybrid": Part("Hybrid and sparse language models", built(special)),
+        "language": Part("Other language models", built(plain[::STRIDE])),
+        "pictures": Part("Vision-language models", built(WITH_PICTURES, families.vision_language_model)),
+        "diffusion": Part("Diffusion transformers, and a VAE", TRANSFORMERS | VAES),
+        "epochs": Part("An epoch of any kind", ARCHITECTURES, is_epoch=True),
+        "inductor": Part("An epoch under Inductor", {x: ARCHITECTURES[x] for x in UNDER_INDUCTOR}, True, "inductor"),
+    }
 
 
-def graph_flops(graph):
-    return sum(map(node_flops, graph.nodes))
-
-
-@contextlib.contextmanager
-def counting(fallbacks):
-    """Pairs of FLOPs, the program's and this rank's: of the graphs that compile, and of the attention that runs."""
-    flops, run, forward = [], pipeline.run_after_autograd, Attention.forward
-
-    def count_graph(graph, job, until=None):
-        graph.eliminate_dead_code()
-        before = graph_flops(graph)
-        run(graph, job, until)
-        if not until:
-            flops.append((before, graph_flops(graph)))
-            fallbacks.extend(job.fallbacks)
-
-    def count_attention(self):
-        call, pairs = self.plan.call, self.plan.cost.pairs
-        per_pair = 7 * (call.widths.key + call.widths.value)
-        flops.append((pairs.sum() * per_pair, pairs[call.group.rank] * per_pair))
-        return forward(self)
-
-    with (
-        mock.patch.object(pipeline, "run_after_autograd", count_graph),
-        mock.patch.object(Attention, "forward", count_attention),
-        torch._inductor.config.patch(fx_graph_cache=False),  # a cached graph would go uncounted
-    ):
-        yield flops
-
-
-def epoch(build, group, compiler="eager", sizes=TRAINING, evaluates=True):
-    """Training steps of these sizes; then, if it `evaluates`, an evaluation and a step under autocast."""
-    torch.manual_seed(0)
-    torch.compiler.reset()
-    model, make_batch = build()
-    model.eval()  # no dropout, so that the results can be compared
-    compiled = torch.compile(model, backend="cp", options={"compiler": compiler, "mesh": group})
-    optimizer, errors, shares, fallbacks = torch.optim.SGD(model.parameters(), 0.01), [], [], []
-
-    def counted_step(batch):
-        with counting(fallbacks) as flops:
-            found = step(compiled, batch)
-        totals = torch.tensor(flops, dtype=torch.float64).sum(0)
-        dist.all_reduce(totals[1:], group=group)
-        shares.append((group.size() - float(totals[1] / totals[0])) / (group.size() - 1))
-        return found
-
-    for size in sizes:
-        batch = make_batch(*size)
-        found = counted_step(batch)
-        errors.append(harness.error(found, step(model, batch)))
-        trained = [x for x in model.parameters() if x.requires_grad]
-        for x, grad in zip(trained, found[1].split([x.numel() for x in trained])):
-            x.grad = grad.view_as(x)
-        optimizer.step()
-    if not evaluates:
-        return Outcome(max(errors), math.nan, min(shares), fallbacks)
-    with torch.no_grad():
-        batch = make_batch(*EVALUATION)
-        errors.append(harness.error(counted_step(batch), step(model, batch)))
-    batch = make_batch(*IN_BFLOAT16)
-    exact = step(model, batch)
-    with torch.autocast("cpu", torch.bfloat16):
-        ours, theirs = (harness.error(x, exact) for x in (counted_step(batch), step(model, batch)))
-    return Outcome(max(errors), ours / theirs, min(shares), fallbacks)
-
-
-def tabulate(title, names, compiler):
+def _quiet():
     warnings.simplefilter("ignore", cp_compile.ShardingWarning)
-    table = harness.Table(title, "Architecture", "Error", "Error in bf16", "Sharded FLOPs", "Fallback gathers")
-    for name in names:
-        error, bfloat16_error, share, fallbacks = epoch(ARCHITECTURES[name], dist.group.WORLD, compiler)
-        ops = ", ".join(sorted({x.op.split(".")[1] for x in fallbacks}))
-        table.row(name, f"{error:.0e}", f"{bfloat16_error:.1f}x", f"{share:.1%}", ops or "none")
-        assert error < 1e-5 and bfloat16_error < 2
-    table.finish()
+    transformers.logging.set_verbosity_error()
+
+
+def _ours(part, name):
+    _quiet()
+    _, models, is_epoch, compiler = parts()[part]
+    return epoch(models[name], group(), compiler, TRAINING if is_epoch else TWO_SHAPES, is_epoch)._asdict()
+
+
+def _check_recipe(part, name):
+    _quiet()
+    build = parts()[part].models[name]
+    with torch.device("meta"):
+        assert sum(x.numel() for x in build()[0].parameters()) < 1e7, "it is too large"
+    model, make_batch = build()
+    assert step(model.eval(), make_batch(*TWO_SHAPES[0]))[1].isfinite().all()
+
+
+def _plain_compile(part, name):
+    _quiet()
+    model, make_batch = parts()[part].models[name]()
+    for size in TWO_SHAPES:
+        step(torch.compile(model.eval(), backend="aot_eager"), make_batch(*size))
+
+
+def run(pool, part, name):
+    """The outcome, or else who failed: the recipe, plain torch.compile, or we."""
+
+    def attempt(who, ranks, function, *args):
+        try:
+            return pool.run(ranks, function, part, name, *args, timeout=420)[0]
+        except (AssertionError, EOFError) as error:
+            return {"failed": who, "message": str(error)[-3000:]}
+
+    outcome = attempt("recipe", 1, _check_recipe) or attempt("ours", 2, _ours)
+    return (outcome.get("failed") == "ours" and attempt("torch.compile", 1, _plain_compile)) or outcome
+
+
+def write_docs(results):
+    table = harness.Table("zoo", "Models", "Run", "Match", "At least 95% sharded", "Largest error", "Least sharded")
+    misses = collections.defaultdict(list)
+    for part, found in ((part, results[part]) for part in parts() if part in results):
+        ran = {name: x for name, x in found.items() if x.get("failed") in (None, "ours")}
+        done = [x for x in ran.values() if "failed" not in x]
+        matching = sum(x["error"] < MOST_ERROR and not x["bfloat16_error"] > 2 for x in done)
+        extremes = f"{max(x['error'] for x in done):.0e}", f"{min(x['share'] for x in done):.1%}"
+        table.row(parts()[part].title, len(ran), matching, sum(x["share"] >= LEAST_SHARE for x in done), *extremes)
+        for name, x in found.items():
+            if "failed" in x:
+                misses[_FAILURES[x["failed"]]].append(name)
+                continue
+            if not x["error"] < MOST_ERROR:
+                misses["Off by more than 1e-5"].append(f"{name} ({x['error']:.0e})")
+            if x["share"] < LEAST_SHARE:
+                misses["Less than 95% sharded"].append(f"{name} ({x['share']:.0%})")
+    table.lines += ["", *(f"- {kind}: {', '.join(names)}." for kind, names in sorted(misses.items()))]
+    table.finish(machine=f"torch {torch.__version__}, transformers {transformers.__version__}, 2 CPU ranks.")
+
+
+_FAILURES = {
+    "ours": "Crash, or take over 7 minutes",
+    "recipe": "Left out, since the recipe gives no working model",
+    "torch.compile": "Left out, since plain `torch.compile` fails too",
+}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", default=list(parts()), help=", ".join(parts()))
+    parser.add_argument("--only", nargs="*", help="run just these, even if they have a result")
+    parser.add_argument("--docs", action="store_true", help="write the results into the docs")
+    options, pool = (
+        parser.parse_args(namespace=harness.options),
+        Pool(2, preloaded=["families", "ranks", "cp_compile.backend"]),
+    )
+    results = json.loads(RESULTS.read_text()) if RESULTS.exists() else {}
+    RESULTS.parent.mkdir(exist_ok=True)
+    for part in options.parts:
+        for name in parts()[part].models:
+            if name not in results.get(part, {}) if options.only is None else name in options.only:
+                begin, outcome = time.monotonic(), run(pool, part, name)
+                results.setdefault(part, {})[name] = outcome
+                RESULTS.write_text(json.dumps(results, indent=1))
+                print(f"{name} ({time.monotonic() - begin:.0f} s): {outcome}", flush=True)
+    pool.close()
+    write_docs(results)
 
 
 if __name__ == "__main__":
-    tables = {
-        "zoo": (lambda *_: tabulate("zoo", ARCHITECTURES, "eager"), None),
-        "zoo-inductor": (lambda *_: tabulate("zoo-inductor", UNDER_INDUCTOR, "inductor"), None),
-    }
-    harness.main(__doc__, tables)
+    main()

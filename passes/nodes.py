@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.fx import Graph, GraphModule, Node
 from torch.utils.checkpoint import CheckpointPolicy
 
+from cp_compile import errors
 from cp_compile.compat.sizes import hint
 from cp_compile.compat.tensors import library_of, schema_of
 from cp_compile.ir.sizes import Size, dim_order, nominal, same
@@ -20,7 +21,7 @@ aten, prims = torch.ops.aten, torch.ops.prims
 SIZE_QUERIES = (aten.sym_size, aten.sym_numel, aten.sym_stride, aten.sym_storage_offset)
 RESHAPES = (aten.view, aten._unsafe_view, aten.squeeze, aten.unsqueeze)
 
-_TORCH = str(Path(torch.__file__).parent)
+_TORCH, _OURS = (f"{Path(module.__file__).parent}/" for module in (torch, errors))  # type: ignore[arg-type]
 
 
 def value(x: Any) -> Any:
@@ -96,9 +97,9 @@ def is_dense(x: Tensor) -> bool:
 
 
 def source_line(node: Node) -> str:
-    """The innermost frame outside torch, as ``file:line (code)``."""
+    """The innermost frame outside torch and this package, as ``file:line (code)``."""
     frames = re.findall(r'File "(.+)", line (\d+), in .*\n\s*(.*)', node.meta.get("stack_trace") or "")
-    frames = [frame for frame in frames if not frame[0].startswith(_TORCH)] or frames
+    frames = [frame for frame in frames if not frame[0].startswith((_TORCH, _OURS))] or frames
     return "{}:{} ({})".format(*frames[-1]) if frames else "an unknown line"
 
 

@@ -20,8 +20,10 @@ from cp_compile.passes.job import Job
 from cp_compile.passes.masks.crossing import return_formulas
 from cp_compile.passes.masks.digests import share_digests
 from cp_compile.passes.masks.lift import lift_masks
+from cp_compile.passes.masks.lists import list_keys
 from cp_compile.passes.memory.chunking import chunk_logits
 from cp_compile.passes.memory.heads import hoist_slices, postpone_logits
+from cp_compile.passes.memory.selection import tile_selections
 from cp_compile.passes.reports import report_fallbacks, report_skipped_attention, warn_if_sharding_stops
 from cp_compile.passes.sharding.boundaries import classify_outputs, keep_outputs_sharded, probed_outputs, return_shards
 from cp_compile.passes.sharding.canonical import canonicalize
@@ -84,6 +86,8 @@ PASSES = [
     Pass(DYNAMO, return_shards, _is_parallel),
     Pass(DYNAMO, warn_if_sharding_stops, _has_peers),
     Pass(JOINT, lift_masks),
+    Pass(JOINT, list_keys),
+    Pass(JOINT, tile_selections),
     Pass(JOINT, canonicalize, _has_peers),
     Pass(JOINT, index_random_numbers, _has_peers),
     Pass(JOINT, propagate, _has_peers),

@@ -8,11 +8,11 @@ import torch.distributed as dist
 import torch.nn.functional as F
 import transformers
 from architectures import ARCHITECTURES, WIDE, collated, ids
+from epochs import epoch
 from models import Block
 from oracle import assert_close, cp, exhaustive, recording
 from ranks import group
 from torch.distributed.pipelining import PipelineStage, ScheduleGPipe
-from zoo import epoch
 
 HYBRID = WIDE | {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]}
 HYBRID |= {f"linear_{name}": n for name, n in (("key_head_dim", 8), ("value_head_dim", 8))}

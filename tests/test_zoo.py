@@ -2,9 +2,9 @@
 
 import pytest
 from architectures import ARCHITECTURES
+from epochs import epoch
 from oracle import exhaustive
 from ranks import group
-from zoo import epoch
 
 
 def _epoch(name):

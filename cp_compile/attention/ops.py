@@ -15,6 +15,7 @@ from cp_compile.attention import masking
 from cp_compile.attention.cost import Widths
 from cp_compile.attention.digest import compare_plans
 from cp_compile.attention.engine import Attention
+from cp_compile.attention.listed import ListedAttention, merge
 from cp_compile.attention.plan import Call, Plan, Plans
 from cp_compile.comm.group import Group
 from cp_compile.ir import expr
@@ -80,23 +81,38 @@ def _start(args: Sequence[Any], is_replayed: bool) -> Attention:
     return Attention(plan, q, k, v, operands, seed)
 
 
+def _parts(args: Sequence[Any], is_replayed: bool) -> tuple[Attention | None, ListedAttention | None]:
+    """What attends to the keys that the mask leaves visible, and what attends to those that are listed."""
+    q, k, v, operands, scalars, _, text, q_layout, kv_layout, name, *_ = args
+    spec, listed = Spec.from_text(text), None
+    if spec.listed:
+        call = describe(q, k, v, operands, scalars, text, q_layout, kv_layout, Group.named(name))
+        listed = ListedAttention(call, q, k, v, operands, operands[-1])
+    return None if spec.only_listed else _start(args, is_replayed), listed
+
+
 def flops(op: Any, args: Sequence[Any]) -> tuple[int, bool]:
     """Of a call of either op, over all ranks, and whether the ranks share them."""
-    plan = _start(args[:12], is_replayed=False).plan
+    call, (masked, _) = describe(*args[:5], *args[6:9], Group.named(args[9])), _parts(args[:12], is_replayed=False)
     products = 2 if op.overloadpacket is attention.overloadpacket else PRODUCTS - 2
-    return products * flops_per_product(plan), plan.call.group.size > 1
+    return products * flops_per_product(call, masked and masked.plan, args[3]), call.group.size > 1
 
 
-def flops_per_product(plan: Plan) -> int:
-    return int(plan.cost.pairs.sum()) * (plan.call.widths.key + plan.call.widths.value)
+def flops_per_product(call: Call, plan: Plan | None, operands: Sequence[Tensor]) -> int:
+    pairs = int(plan.cost.pairs.sum()) if plan else 0
+    if call.spec.listed:
+        pairs += call.widths.batch * call.heads * call.q_length * operands[-1].shape[3]
+    return pairs * (call.widths.key + call.widths.value)
 
 
 def _forward(*args: Any, is_replayed: bool = False) -> tuple[Tensor, ...]:
     with without_autocast(args[0].device):
-        run = _start(args, is_replayed)
-        compare_plans(run.plan, [run.scoring.operands[i] for i in mask_operands(run.call.spec)])
-        out, lse = run.forward()
-    return out, lse, torch.zeros_like(lse) if run.level is None else run.level, new_token(out)
+        masked, listed = _parts(args, is_replayed)
+        if masked:
+            compare_plans(masked.plan, [masked.scoring.operands[i] for i in mask_operands(masked.call.spec)])
+        out, lse = functools.reduce(merge, [part.forward() for part in (masked, listed) if part])
+    level = masked and masked.level
+    return out, lse, torch.zeros_like(lse) if level is None else level, new_token(out)
 
 
 def _fake_forward(q: Tensor, k: Tensor, v: Tensor, *_: Any) -> tuple[Tensor, ...]:
@@ -107,7 +123,12 @@ def _fake_forward(q: Tensor, k: Tensor, v: Tensor, *_: Any) -> tuple[Tensor, ...
 def _backward(*args: Any, is_replayed: bool = False) -> list[Tensor]:
     *call, grad_out, out, lse, grad_lse, wanted = args
     with without_autocast(out.device):
-        return [*_start(call, is_replayed).backward(Upstream(grad_out, out, lse, grad_lse), wanted), new_token(out)]
+        (masked, listed), upstream = _parts(call, is_replayed), Upstream(grad_out, out, lse, grad_lse)
+        grads = masked.backward(upstream, wanted) if masked else []
+        if listed:  # then no operand is wanted
+            more = listed.backward(upstream)
+            grads = [x.add_(y) for x, y in zip(more, grads)] or more
+    return [*grads, new_token(out)]
 
 
 def _fake_backward(q: Tensor, k: Tensor, v: Tensor, operands: list[Tensor], *args: Any) -> list[Tensor]:

@@ -104,7 +104,7 @@ class Mask:
 
         def see_none(q: Tensor, kv: Tensor) -> Tensor:
             seen = self.values(b=b, h=h, q=q[:, None], kv=kv)(self.predicate)
-            return ~seen.expand(batch, heads, len(q), -1).any(-1)
+            return ~seen.expand(batch, heads, len(q), kv.shape[-1]).any(-1)
 
         # Nearly every row sees its own token or a full block, and the others have few blocks to search.
         q = torch.arange(q_length)

@@ -113,6 +113,13 @@ def gather(group: Group, local: Tensor, shard: Shard) -> Tensor:
     return full
 
 
+def reduce_scatter(group: Group, full: Tensor, shard: Shard) -> Tensor:
+    """This rank's part of the sum of all ranks' `full`. Gloo's own sends as much as an all-reduce."""
+    parts = [shard.take(full, rank) for rank in range(group.size)]
+    shape = parts[group.rank].shape
+    return exchange(group, parts, [shape] * group.size)().view(group.size, *shape).sum(0)
+
+
 def _trade(group: Group, local: Tensor, source: Shard, target: Shard) -> Tensor:
     """From a shard of one dimension to a shard of another."""
     tokens = source.layout.size(group.rank)

@@ -122,3 +122,10 @@ def is_composite(op: OpOverload) -> bool:
     """Whether it has no kernel of its own, and only calls other ops."""
     has_kernel = functools.partial(torch._C._dispatch_has_kernel_for_dispatch_key, op.name())
     return has_kernel("CompositeImplicitAutograd") and not has_kernel("CPU")
+
+
+def products_with_rows(x: Tensor, table: Tensor, index: Tensor) -> Tensor:
+    """``x[i] @ table[index[i, j]]`` with no copy of the rows. It is the gradient of an embedding bag's weights."""
+    bags = torch.arange(len(index), dtype=index.dtype, device=index.device)
+    place = index.flatten(), bags * index.shape[1], bags.repeat_interleave(index.shape[1])
+    return torch.ops.aten._embedding_bag_per_sample_weights_backward(x, table, *place, 0).view(index.shape)

@@ -20,7 +20,7 @@ from cp_compile.compat.tensors import detect_fake_mode, is_wrapper, pytree, real
 from cp_compile.explain.evaluator import Evaluator
 from cp_compile.explain.meter import Meter
 from cp_compile.explain.report import AttentionReport, Explanation
-from cp_compile.explain.traffic import backward_bytes, moved_bytes, reduced_bytes, state_bytes
+from cp_compile.explain.traffic import backward_bytes, listed_bytes, moved_bytes, reduced_bytes, state_bytes
 from cp_compile.ir.convention import BoundaryShard
 from cp_compile.ir.spec import Spec
 from cp_compile.kernels.interface import PRODUCTS
@@ -168,7 +168,8 @@ class _DryRun:
                 self._plans[key] = Plan(call, operands)
             plan = self._plans[key]
             sent = plan.cost.forward_bytes + sum(backward_bytes(x, plan) for x in backwards)
-            flops = attention_ops.flops_per_product(plan) * (PRODUCTS if backwards else 2)
+            explanation.other_bytes += listed_bytes(call, given[1], len(backwards))
+            flops = attention_ops.flops_per_product(call, plan, given[3]) * (PRODUCTS if backwards else 2)
             explanation.flops.add(flops, None if group.size > 1 else source_line(node))
             is_exact = all(operands[i] is not None for i in needed)
             explanation.attention.append(AttentionReport.of(source_line(node), plan, sent, is_exact, ranks))

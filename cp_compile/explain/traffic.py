@@ -3,11 +3,12 @@
 import math
 
 import numpy as np
+from torch import Tensor
 from torch.fx import Node
 
 from cp_compile import ops
 from cp_compile.attention import ops as attention_ops
-from cp_compile.attention.plan import Plan
+from cp_compile.attention.plan import Call, Plan
 from cp_compile.comm import collectives
 from cp_compile.comm.group import Group
 from cp_compile.comm.shuffle import Shuffle
@@ -25,6 +26,16 @@ def backward_bytes(node: Node, plan: Plan) -> np.ndarray:
     item_bytes = value(named["lse"]).element_size()
     row_bytes = sum(attention_ops.row_bytes(spec, i, value(named["operands"][i]), item_bytes) for i in moving)
     return plan.cost.backward_bytes(named["grad_lse"] is not None, row_bytes)
+
+
+def listed_bytes(call: Call, k: Tensor, backwards: int) -> np.ndarray:
+    """What each rank sends where keys are listed: its own in each pass, and the gradients of the others'."""
+    if not (call.spec.listed and call.kv_layout):
+        return np.zeros(call.group.size, np.int64)
+    own = np.array([call.kv_layout.size(rank) for rank in range(call.group.size)])
+    visits = own * (call.group.size - 1) * k.element_size() * (1 + backwards)
+    grads = (call.kv_length - own) * statistics_dtype(k.dtype).itemsize * backwards
+    return (visits + grads) * k.shape[0] * k.shape[1] * (call.widths.key + call.widths.value)
 
 
 def reduced_bytes(node: Node) -> int:

@@ -37,9 +37,16 @@ class Spec:
     sdpa_backends: tuple[str, ...]
     #: Operands that are sharded like the queries. They are indexed by the variable ``row``.
     row_operands: tuple[int, ...] = ()
+    #: If the last operand lists keys for each query, the score function of those. `score` hides them.
+    listed: Expr | None = None
+
+    @property
+    def only_listed(self) -> bool:
+        return self.listed is not None and self.score.op == "const"
 
     def to_text(self) -> str:
         fields = vars(self) | {"score": expr.to_text(self.score), "machine": dataclasses.astuple(self.machine)}
+        fields["listed"] = self.listed and expr.to_text(self.listed)
         return json.dumps(fields, separators=(",", ":"))
 
     @staticmethod
@@ -47,4 +54,5 @@ class Spec:
     def from_text(text: str) -> Spec:
         fields = json.loads(text)
         fields["score"], fields["machine"] = expr.from_text(fields["score"]), Machine(*fields["machine"])
+        fields["listed"] = fields["listed"] and expr.from_text(fields["listed"])
         return Spec(**fields | {name: tuple(fields[name]) for name in ("sdpa_backends", "row_operands")})

@@ -53,10 +53,17 @@ def _by_result(kinds: Sequence[str], outputs: Sequence[Tensor]) -> list[tuple[st
 
 
 def _run(
-    rows: list[Tensor], shared: list[Tensor], code: list[str], kinds: list[str], fewest: int, fuses: bool
+    rows: list[Tensor],
+    shared: list[Tensor],
+    code: list[str],
+    kinds: list[str],
+    fewest: int,
+    most: int | None,
+    fuses: bool,
 ) -> list[Tensor]:
     device, count = rows[0].device, len(rows[0])
     size = max(CPU_ROWS if device.type == "cpu" else DEVICE_ROWS, fewest)
+    size = min(size, most or size)
     outputs: list[Tensor] = []
     with torch.autocast(device.type, enabled=False):
         subgraph = _load(tuple(code))
@@ -99,7 +106,10 @@ def _fake(rows: list[Tensor], shared: list[Tensor], code: list[str], kinds: list
     return [_room(kind, values, rows[0].shape[0]) for kind, values in _by_result(kinds, outputs)]
 
 
-#: A chunk has at least `fewest` rows. Inductor compiles the subgraph if it `fuses`.
+#: A chunk has at least `fewest` rows, and at most `most`. Inductor compiles the subgraph if it `fuses`.
 by_rows = define(
-    "by_rows(Tensor[] rows, Tensor[] shared, str[] code, str[] kinds, int fewest, bool fuses) -> Tensor[]", _run, _fake
+    "by_rows(Tensor[] rows, Tensor[] shared, str[] code, str[] kinds, int fewest, SymInt? most,"
+    " bool fuses) -> Tensor[]",
+    _run,
+    _fake,
 )

@@ -19,4 +19,5 @@ def allow_replay(graph: Graph, job: Job) -> None:
 
 def _has_fixed_plan(node: Node) -> bool:
     """Whether the tiles follow from sizes alone, for each set of which Inductor records a graph."""
-    return not masking.split(Spec.from_text(arguments(node)["spec"]).score).operands
+    spec = Spec.from_text(arguments(node)["spec"])
+    return not (masking.split(spec.score).operands or spec.listed)

@@ -8,7 +8,7 @@ import contextlib
 import functools
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -34,13 +34,14 @@ def chunk_logits(graph: Graph, job: Job) -> None:
     backward = downstream(graph, tangents(graph))
     for head in [node for node in graph.nodes if node not in backward and is_head(node)]:
         if head.users:
-            _drop_shape_readers(graph, Region(head))
+            drop_shape_readers(graph, Region(head).exits)
             with contextlib.suppress(Unsupported):
                 _chunk(graph, Region(head), fuses=job.settings.compiler == "inductor")
 
 
-def _drop_shape_readers(graph: Graph, region: Region) -> None:
-    for node in region.exits:
+def drop_shape_readers(graph: Graph, readers: Iterable[Node]) -> None:
+    """Of `readers`, those that would keep a tensor alive for its size or its type."""
+    for node in sorted(readers):
         if packet(node) in SIZE_QUERIES:
             with Builder(graph).before(node) as build:
                 build.replace_size(node)
@@ -93,7 +94,7 @@ def _call(
             return build.reshape(build(aten.expand.default, x, lead + columns), [math.prod(lead), *(columns or [1])])
 
         shared = [fetch(build, found.node) for found in subgraph.shared.values()]
-        node = build(ops.by_rows, list(map(matrix, subgraph.rows.values())), shared, *subgraph.attributes, fuses)
+        node = build(ops.by_rows, list(map(matrix, subgraph.rows.values())), shared, *subgraph.attributes, None, fuses)
         results = [build.item(node, number) for number in range(len(value(node)))]
     if node not in downstream(graph, tangents(graph)):
         save(node)

@@ -7,7 +7,7 @@ from torch.fx import Graph, Node
 
 from cp_compile.compat.sizes import hint
 from cp_compile.ir.layout import Shard
-from cp_compile.ir.placement import can_reshard
+from cp_compile.ir.placement import Placement, can_reshard
 from cp_compile.ir.regions import options_at
 from cp_compile.passes.nodes import size_in_bytes, source_line, value
 from cp_compile.passes.sharding.decisions import Sharding
@@ -51,10 +51,17 @@ def _gathered_for(node: Node, sharding: Sharding) -> list[Node]:
     if node in sharding.strategies and rule_for(node).is_costly:
         return []
     operands = sharding.operand_placements(node)
-    gathered = (
-        x for x, wanted in operands if sharding.is_anchored(x) and not can_reshard(sharding.placement(x), wanted)
-    )
+    gathered = (x for x, wanted in operands if sharding.is_anchored(x) and not _stays_divided(x, wanted, sharding))
     return [x for x in dict.fromkeys(gathered) if _is_activation(x, sharding)]
+
+
+def _stays_divided(node: Node, wanted: Placement, sharding: Sharding) -> bool:
+    held = sharding.placement(node)
+    if not (isinstance(held, Shard) and isinstance(wanted, Shard) and can_reshard(held, wanted)):
+        return False
+    return (
+        held.dim == wanted.dim or sharding.has_empty_shard(held.layout) or not sharding.has_empty_shard(wanted.layout)
+    )
 
 
 def _is_activation(node: Node, sharding: Sharding) -> bool:

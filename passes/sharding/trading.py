@@ -113,7 +113,7 @@ class _Search:
         return not (rule.is_costly and any(answer(rule, reader, offer, sharding) for offer in offers))
 
     def is_recurrent(self, cuts: Collection[Node]) -> bool:
-        """Whether the loop takes single steps, or has a state that must get from the ranks of one piece to the next's."""
+        """Whether the loop takes single steps, or has a state that must move from one piece to the next."""
         sharding = self._sharding
         if sum(isinstance(sharding.placement(cut), Partial) for cut in cuts) >= _LOOP:
             return True
@@ -184,11 +184,12 @@ class _Search:
         return node not in self._sharding.strategies and node not in self._backward and not rule_for(node).is_costly
 
     def _is_usable(self, node: Node, offer: Offer, strategy: OpStrategy) -> bool:
-        """Only gradients that lack the sequence, as those of weights do, are summed over the traded dimension."""
+        """What is summed over the traded dimension must lack the sequence, and be a gradient or a side result."""
         sharding = self._sharding
         for fake, placement in zip(results_of(node), strategy.results):
             if fake is not None and isinstance(placement, Partial):
-                if node not in self._backward or sharding.sequences_in(fake):
+                is_aside = node in self._backward or any(map(is_ordered_shard, strategy.results))
+                if not is_aside or sharding.sequences_in(fake):
                     return False
             elif isinstance(placement, Shard) and placement.layout != offer.shard.layout:
                 is_merged = any(x.dim == placement.dim for x in sharding.sequences_in(fake))

@@ -84,7 +84,7 @@ def _traffic_and_compiles():
         sent.append(assert_sharded(compiled, program, [torch.randn(2, length, 3, KEYS).double(), w]))
     assert not counters["stats"]["unique_graphs"] and sent[-1] <= sent[-2]
     explained = cp_compile.explain(program, torch.randn(2, 4000, 3, KEYS).double(), w, world_size=group().size())
-    assert 0.8 * sent[-1] <= explained.other_bytes.max() <= sent[-1]
+    assert 0.8 * sent[-1] <= explained.other_bytes <= sent[-1]
 
 
 def test_neither_traffic_nor_compiles_grow_with_the_length(pool):

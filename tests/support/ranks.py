@@ -104,14 +104,14 @@ def _serve(rank, size, kind, address, pipe):
 
 
 class Pool:
-    def __init__(self, size, kind="gloo"):
+    def __init__(self, size, kind="gloo", preloaded=_PRELOADED):
         """`kind` is "gloo", "nccl" or "like nccl"."""
-        self.size, self.kind, self.workers = size, kind, []
+        self.size, self.kind, self.preloaded, self.workers = size, kind, preloaded, []
 
     def _start(self):
         context = multiprocessing.get_context("forkserver")
         # Importing Inductor can start CUDA, which no forked process can then use.
-        context.set_forkserver_preload(["torch"] if torch.cuda.is_available() else _PRELOADED)
+        context.set_forkserver_preload(["torch"] if torch.cuda.is_available() else self.preloaded)
         self.folder = tempfile.TemporaryDirectory()
         for rank in range(self.size):
             ours, theirs = context.Pipe()

@@ -61,8 +61,10 @@ def _cross_entropy(logits: Tensor, target: Tensor, /, **options: Any) -> Any:
     """The loss, no z-loss, and if they are asked for the accuracy and the predicted tokens."""
     exact, cap, counted = logits.float(), options.get("softcap"), target != options["ignore_index"]
     exact = exact if cap is None else (exact / cap).tanh() * cap
-    how = {name: options[name] for name in ("ignore_index", "label_smoothing")}
-    loss, count = F.cross_entropy(exact, target, reduction="none", **how), counted.sum().clamp_min(1)
+    log_probs, count = exact.log_softmax(-1), counted.sum().clamp_min(1)  # Liger may have replaced F.cross_entropy
+    loss = F.nll_loss(log_probs, target, ignore_index=options["ignore_index"], reduction="none")
+    if smoothing := options["label_smoothing"]:
+        loss = (1 - smoothing) * loss - smoothing * counted * log_probs.mean(-1)
     loss = loss if options["reduction"] == "none" else loss.sum() / (count if options["reduction"] == "mean" else 1)
     accuracy = predicted = None
     if options.get("return_predicted_tokens") or options.get("return_token_accuracy"):

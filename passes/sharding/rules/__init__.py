@@ -21,6 +21,7 @@ from cp_compile.passes.sharding.rules import (
     products,
     recurrences,
     reductions,
+    tiled,
     views,
 )
 
@@ -36,6 +37,7 @@ __all__ = [
     "products",
     "recurrences",
     "reductions",
+    "tiled",
     "views",
 ]
 

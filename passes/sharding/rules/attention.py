@@ -39,7 +39,12 @@ class AttentionSharding:
         shards = {x: shard for x in "qkv" if isinstance(shard := sharding.placement(named[x]), Shard)}
         for shard in shards.values():
             # A sequence folded into the batch, as in windowed attention, needs no communication.
-            if shard.dim == 0 and shard.is_ordered and "b" not in spec.score.variables and not spec.dropout:
+            if (
+                shard.dim == 0
+                and shard.is_ordered
+                and "b" not in spec.score.variables
+                and not (spec.dropout or spec.listed)
+            ):
                 return AttentionSharding(shard, shard, {})
         layouts: dict[str, Layout] = {x: s.layout for x, s in shards.items() if s.dim == _TOKENS and s.is_plain}
         q, kv = layouts.get("q"), layouts.get("k") or layouts.get("v")
@@ -56,6 +61,7 @@ class AttentionSharding:
         if q is None and kv is None:
             return None
         rows = {i: Shard(dim, q) for i, dim in _dense_operands(spec, named["operands"], q_length).items()} if q else {}
+        rows |= {len(named["operands"]) - 1: Shard(_TOKENS, q)} if q and spec.listed else {}
         return AttentionSharding(Shard(_TOKENS, q) if q else None, Shard(_TOKENS, kv) if kv else None, rows)
 
     @staticmethod
@@ -92,7 +98,9 @@ class AttentionSharding:
                 return expr.rebuild(node, [expr.ROW if i is expr.Q else i for i in args])
             return None
 
-        return dataclasses.replace(spec, score=expr.rewrite(spec.score, by_row), row_operands=tuple(self.rows))
+        read = {load.value for load in expr.loads(spec.score)}  # the lists of keys are not
+        moving = tuple(number for number in self.rows if number in read)
+        return dataclasses.replace(spec, score=expr.rewrite(spec.score, by_row), row_operands=moving)
 
 
 def _dense_operands(spec: Spec, operands: list[Node], q_length: object) -> dict[int, int]:

@@ -13,7 +13,7 @@ from cp_compile.passes.sharding.halos import Halo
 from cp_compile.passes.sharding.rule import Offer, rule
 
 
-@rule(opaque, opaque_backward)
+@rule(opaque.name(), opaque_backward.name())
 def _opaque(node: Node, offer: Offer, sharding: Sharding) -> OpStrategy | None:
     named = arguments(node)
     call = call_named(named["key"])
