@@ -38,6 +38,7 @@ bench: export DS_ACCELERATOR := $(if $(filter 0,$(GPUS)),cpu,cuda)
 bench: $(VENV)/installed $(VENV)/peers
 	$(LAUNCH) benchmarks/attention.py --docs
 	$(LAUNCH) benchmarks/llama.py --docs
+	$(LAUNCH) benchmarks/long_context.py --docs
 	$(LAUNCH) benchmarks/overheads.py --docs
 	$(PYTHON) benchmarks/plans.py --docs
 	$(PYTHON) benchmarks/counts.py --docs

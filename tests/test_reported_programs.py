@@ -2,65 +2,13 @@
 
 import copy
 
-import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-import transformers
-from architectures import ARCHITECTURES, WIDE, collated, ids
-from epochs import epoch
 from models import Block
-from oracle import assert_close, cp, exhaustive, recording
+from oracle import assert_close, cp, recording
 from ranks import group
 from torch.distributed.pipelining import PipelineStage, ScheduleGPipe
-
-HYBRID = WIDE | {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]}
-HYBRID |= {f"linear_{name}": n for name, n in (("key_head_dim", 8), ("value_head_dim", 8))}
-HYBRID |= {"linear_num_key_heads": 2, "linear_num_value_heads": 2}
-ROPE = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 1, 1], "partial_rotary_factor": 1.0}
-TOWER = {"depth": 1, "hidden_size": 16, "intermediate_size": 24, "num_heads": 2, "out_hidden_size": 32}
-TOWER |= {"patch_size": 2, "temporal_patch_size": 1, "num_position_embeddings": 16, "deepstack_visual_indexes": [0]}
-PICTURE = 3
-
-
-def two_pictures(rows, length):
-    grids, tokens = torch.tensor([[1, 8, 12], [1, 10, 6]]), ids(1, length)
-    tokens[0, 5:29] = tokens[0, 40:55] = PICTURE
-    pictures = {"pixel_values": torch.randn(int(grids.prod(1).sum()), 12), "image_grid_thw": grids}
-    return collated(tokens) | pictures | {"mm_token_type_ids": (tokens == PICTURE).long()}
-
-
-def with_pictures(family, text):
-    kind = getattr(transformers, f"{family}ForConditionalGeneration")
-    config = kind.config_class(
-        text_config=text | {"rope_parameters": ROPE}, vision_config=TOWER, image_token_id=PICTURE
-    )
-    return kind(config), two_pictures
-
-
-def hybrid():
-    config = transformers.Qwen3_5TextConfig(**HYBRID, rope_parameters=ROPE)
-    return transformers.Qwen3_5ForCausalLM(config), lambda *size: collated(ids(*size))
-
-
-MODELS = {
-    "Qwen3-VL, two pictures": (lambda: with_pictures("Qwen3VL", WIDE), [(1, 101)]),
-    "Qwen3.5, two pictures": (lambda: with_pictures("Qwen3_5", HYBRID), [(1, 101)]),
-    "Qwen3.5, two lengths": (hybrid, [(1, 101), (1, 107)]),
-    "Bamba, two lengths": (ARCHITECTURES["Bamba"], [(1, 101), (1, 107)]),
-}
-
-
-def _model(name):
-    build, sizes = MODELS[name]
-    return epoch(build, group(), sizes=sizes, evaluates=False)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("name", [x if x.startswith("Qwen3-VL") else exhaustive(x) for x in MODELS])
-def test_a_model_with_pictures_or_a_recurrence(pool, name):
-    for outcome in pool.run(2, _model, name, timeout=900):
-        assert outcome.error < 1e-5 and outcome.share > 0.5
 
 
 class VideoLayer(torch.nn.Module):

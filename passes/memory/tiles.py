@@ -20,7 +20,7 @@ from cp_compile.passes.sharding.rules import rule_for
 
 
 class Tiles:
-    """The ops ahead of a top-k whose results are as large as its square of scores. The rules say where each has its queries."""
+    """The ops ahead of a top-k that make squares. The rules say where each has its queries."""
 
     def __init__(self, selection: Node) -> None:
         self.selection, scores = selection, value(selection.args[0])
@@ -144,7 +144,7 @@ class TileGraph:
         if packet(node) in RESHAPES:
             return self._call(aten.reshape.default, operands[0], self._shape(value(node), shard))
         args, kwargs = with_operands(node, operands)
-        names = list(arguments(node))
+        names = [name if isinstance(x, list | tuple) else None for name, x in arguments(node).items()]
         args = [self._shape(value(node), shard) if name == "size" else x for name, x in zip(names, args)]
         args, kwargs = torch.fx.node.map_aggregate((args, kwargs), self._argument)
         return self._call(node.target, *args, **kwargs)

@@ -50,10 +50,11 @@ def local_node(build: ShardBuilder, node: Node, strategy: OpStrategy, operands: 
     if strategy.emit:
         return strategy.emit(build, operands)
     args, kwargs = with_operands(node, operands)
-    names, result = list(arguments(node)), strategy.results[0]
-    if "size" in names and isinstance(result, Shard) and library_of(node.target) in ("aten", "prims"):
+    named, result = arguments(node), strategy.results[0]
+    takes_shape = isinstance(named.get("size"), list | tuple) and library_of(node.target) in ("aten", "prims")
+    if takes_shape and isinstance(result, Shard):
         args = list(args)
-        args[names.index("size")] = result.shape(results_of(node)[0].shape, rank)
+        args[list(named).index("size")] = result.shape(results_of(node)[0].shape, rank)
     return build(node.target, *args, **kwargs)
 
 

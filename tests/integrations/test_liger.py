@@ -5,6 +5,7 @@ from unittest import mock
 import pytest
 import torch
 from architectures import GROUPED, language
+from interpreted import kernels_of
 from oracle import assert_close, attend, check, cp, results
 
 import cp_compile
@@ -33,7 +34,8 @@ def _call(name):
     from liger_kernel import ops
 
     args = torch.randn(2, LENGTH, WIDTH, requires_grad=True), torch.randn(WIDTH, WIDTH, requires_grad=True)
-    check(lambda x, w: CALLS[name](ops, attend(x) * 2, w * 1), *args)
+    with kernels_of("liger_kernel"):
+        check(lambda x, w: CALLS[name](ops, attend(x) * 2, w * 1), *args)
 
 
 @pytest.mark.slow
@@ -47,7 +49,7 @@ def _patched_llama():
     from transformers.models.llama import modeling_llama
 
     model = modeling_llama.LlamaForCausalLM(modeling_llama.LlamaConfig(**GROUPED, use_cache=False))
-    with mock.patch.dict(vars(modeling_llama)):  # which Liger changes
+    with kernels_of("liger_kernel"), mock.patch.dict(vars(modeling_llama)):  # which Liger changes
         apply_liger_kernel_to_llama(model=model)
         compiled, parameters = cp(model, fullgraph=False), dict(model.named_parameters())
         for size in [(2, 24), (3, 35)]:

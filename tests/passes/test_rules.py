@@ -26,6 +26,24 @@ X, Y, M, V, ROW = (torch.randn(shape) for shape in [(N, N, N), (N, N, N), (N, N)
 INDEX, INDEX2, INDEX3 = (torch.randint(N, (N,) * ndim) for ndim in (1, 2, 3))
 PERMUTATIONS, OFFSETS = X.argsort(1), torch.tensor([3, 3, N], dtype=torch.int32)
 
+DEFINITE = X @ X.mT / 99 + torch.eye(N)
+
+
+def poolings(count):
+    """Each with its backward op."""
+    x, two = torch.randn(N, N, *[4] * count), [2] * count
+    pooled, index = getattr(aten, f"adaptive_max_pool{count}d")(x, two)
+    average, largest = (two, two, [0] * count, False, True, None), (two, two, [0] * count, [1] * count, False)
+    for name, forward, backward in [
+        ("avg_pool{}d", average, average),
+        ("_adaptive_avg_pool{}d", [two], []),
+        ("max_pool{}d_with_indices", largest, [*largest, index]),
+        ("adaptive_max_pool{}d", [two], [index]),
+    ]:
+        yield getattr(aten, name.format(count)).default, x, *forward
+        yield getattr(aten, f"{name.format(count)}_backward").default, pooled, x, *backward
+
+
 EXAMPLES = [
     (aten.add.Tensor, X, ROW),
     (aten.where.self, M > 0, X, V),
@@ -110,6 +128,20 @@ EXAMPLES = [
     (aten._grouped_mm.default, torch.randn(N, 16), torch.randn(3, 16, 4), OFFSETS),
     (aten._grouped_mm.default, torch.randn(N, 4).T, torch.randn(N, 8), OFFSETS),
     (aten.cat.default, [X, ROW, Y], 1),
+    (aten.repeat.default, M, [2, 3, 1]),
+    (aten.unfold.default, X, 1, 4, 3),
+    (aten.kthvalue.default, X, 3, 1),
+    (aten.median.dim, X, 0),
+    (aten._fft_r2c.default, X, [1], 0, True),
+    (aten._fft_c2c.default, X + Y * 1j, [0, 2], 0, True),
+    (aten._fft_c2r.default, X + Y * 1j, [2], 2, 24),
+    (functools.partial(aten.linalg_solve_triangular.default, upper=False), DEFINITE[:1], Y),
+    (aten._linalg_solve_ex.default, DEFINITE, Y),
+    (aten.cholesky_solve.default, Y, DEFINITE),
+    *((op.default, DEFINITE) for op in (aten.linalg_cholesky_ex, aten.linalg_inv_ex, aten.linalg_qr)),
+    *((op.default, DEFINITE) for op in (aten._linalg_eigh, aten._linalg_svd, aten._linalg_det, aten._linalg_slogdet)),
+    (aten.linalg_matrix_exp.default, DEFINITE),
+    *(example for count in (2, 3) for example in poolings(count)),
 ]
 
 
@@ -130,19 +162,20 @@ def offers(node):
                     yield Offer(Shard(dim, Layout.zigzag(N, RANKS).scaled(N)), slot, is_result)
 
 
-@pytest.mark.parametrize("example", EXAMPLES, ids=lambda example: str(example[0]))
+@pytest.mark.parametrize("example", EXAMPLES, ids=lambda example: str(getattr(example[0], "func", example[0])))
 def test_rule_gives_each_rank_its_part(example):
     op, *args = example
+    op, kwargs = (op.func, op.keywords) if isinstance(op, functools.partial) else (op, {})
     leaves, spec = torch.utils._pytree.tree_flatten(args)
     tensors = [x for x in leaves if isinstance(x, torch.Tensor)]
 
     def call(*given):
         given = iter(given)
-        return op(*spec.unflatten([next(given) if isinstance(x, torch.Tensor) else x for x in leaves]))
+        return op(*spec.unflatten([next(given) if isinstance(x, torch.Tensor) else x for x in leaves]), **kwargs)
 
     graph = make_fx(call)(*[x.clone() for x in tensors]).graph
     node = next(node for node in graph.nodes if node.op == "call_function")
-    expected, accepted = torch.utils._pytree.tree_leaves(op(*args)), 0
+    expected, accepted = torch.utils._pytree.tree_leaves(op(*args, **kwargs)), 0
     for offer in offers(node):
         strategies = [rule_for(node).follow(node, offer, Sharding(Group("", rank, RANKS))) for rank in range(RANKS)]
         if strategies[0] is None or strategies[0].communicates:  # test_sequence_ops.py runs those on real ranks
@@ -170,7 +203,7 @@ def test_rule_gives_each_rank_its_part(example):
 
 
 def test_every_rule_has_an_example():
-    covered = {key for op, *_ in EXAMPLES for key in (op, op.overloadpacket)}
+    covered = {key for op, *_ in EXAMPLES for x in [getattr(op, "func", op)] for key in (x, x.overloadpacket)}
     assert (
         not {op for op, rule in RULES.items() if rule.follow and not isinstance(op, str)} - covered
     )  # the names are other libraries' ops

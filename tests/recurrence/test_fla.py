@@ -5,6 +5,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.nn.functional as F
+from interpreted import kernels_of
 from oracle import assert_close, cp, results
 from other_kernels import token_by_token
 
@@ -35,7 +36,8 @@ def _program(name):
 def _called_by_a_program(name):
     program, reference, args = _program(name)
     with cp_compile.measure() as measured:
-        assert_close(results(cp(program), args), results(reference, args))
+        actual = results(cp(program), args)
+    assert_close(actual, results(reference, args))
     assert measured.flops.sharded > 0 and measured.sharded_share == 1
 
 
@@ -50,6 +52,7 @@ def _as_our_kernel(name):
     with (
         mock.patch.object(recurrence, "can_use_fla", lambda v: True),
         mock.patch.object(recurrence, "_by_chunks", None),
+        kernels_of("fla"),
     ):
         assert_close(results(cp(program), args), results(reference, args))
 

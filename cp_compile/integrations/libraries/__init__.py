@@ -40,7 +40,9 @@ def _search_new_modules() -> None:
     if searched.loaded == len(sys.modules):
         return
     searched.loaded = len(sys.modules)
-    for name in sorted(name for name in sys.modules.keys() - searched if name.startswith(_LIBRARIES)):
+    for name in sorted(
+        name for name in sys.modules.keys() - searched if name.startswith(_LIBRARIES) and sys.modules[name]
+    ):
         searched.add(name)
         for find in (find for pattern, find in _FINDERS.items() if re.fullmatch(pattern, name)):
             for kernel, stand_in in list(find(sys.modules[name])):

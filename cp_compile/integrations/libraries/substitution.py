@@ -89,7 +89,7 @@ def matching(
     def call(*args: Any, **kwargs: Any) -> Any:
         given = {**defaults, **dict(zip(names, args)), **kwargs}
         for name in unknown:
-            if name not in defaults or isinstance(given[name], torch.Tensor) or given[name] != defaults[name]:
+            if isinstance(given[name], torch.Tensor) or given[name] != defaults.get(name):
                 return NotImplemented
         return stand_in(*[given[name] for name in first], **{name: given[name] for name in by_name if name in given})
 
