@@ -18,7 +18,6 @@ SIZES = {
     r".*_token_(id|index)|split_ngram_parts|.*_offset|first_k_dense_replace|num_dense_layers": 1,
     r"num_kv_shared_layers|num_nextn_predict_layers|num_mtp_layers": 0,
     r".*vocab(_size.*)?|ngram_vocab_size_base": VOCABULARY,
-    r"n_positions|n_ctx|context_length|max_(seq_len|target_positions)": 2048,
     r"(n_|mamba_n_?|num_expert_)groups?|topk_group|n_shared_experts|num_mem_blocks": 1,
     r".*(per_tok|per_token|moe_k|moe_topk|top_k_experts|_period|o_groups|hc_sinkhorn_iters|heads_per_ngram)": 2,
     r".*(_experts|expert_num)|index(er)?_(n|num)_heads|index_topk_blocks": 4,
@@ -37,6 +36,7 @@ SIZES = {
     r"image_size": 64,
     r"patch_size": 4,
 }
+LONGEST = r"n_positions|n_ctx|context_length|max_(seq_len|target_positions|position_embeddings)"
 #: These keep their ratio to the heads if it is 1.
 SHARED_HEADS = r".*(key_value_heads|kv_heads|query_groups|key_heads)"
 #: These follow from the others, so the config works them out anew.
@@ -55,6 +55,7 @@ MOST_LAYERS = 4
 #: Where the default config has no attention layer, or ties its sizes together in a way of its own.
 AMENDMENTS = {
     "bamba": {"attn_layer_indices": [1]},
+    "dots1": {"n_routed_experts": 4, "n_shared_experts": 1, "num_experts_per_tok": 2},
     "dots3_note_text": {"per_layer_config": {}},
     "falcon_h1": {"mamba_d_head": 16},
     "granitemoehybrid": {"layer_types": ["linear_attention", "full_attention"]},
@@ -63,13 +64,15 @@ AMENDMENTS = {
     "qwen4_exp_text": {"indexer_n_heads": 4, "indexer_kv_heads": 1, "indexer_head_dim": 16, "indexer_budget": 96}
     | {"indexer_compress_ratio": 4},
     "recurrent_gemma": {"block_types": ["recurrent", "attention"]},
-    "rwkv": {"attention_hidden_size": WIDTH},
+    "rwkv": {"attention_hidden_size": WIDTH, "use_cache": False},
     "xlstm": {"qk_dim_factor": 1.0},
     "zamba": {"num_hidden_layers": 3, "layers_block_type": ["hybrid", "linear_attention", "hybrid"]},
 }
 
 
 def _resized(name, number):
+    if re.fullmatch(LONGEST, name):
+        return max(number, 2048)
     found = next((size for pattern, size in SIZES.items() if re.fullmatch(pattern, name)), None)
     return number if found is None else found if "token_i" in name else min(number, found)
 

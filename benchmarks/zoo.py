@@ -20,7 +20,7 @@ import torch
 import transformers
 from architectures import ARCHITECTURES
 from diffusion_models import TRANSFORMERS, VAES
-from epochs import TRAINING, epoch, step
+from epochs import MOST_ERROR, TRAINING, epoch, step
 from ranks import Pool, group
 
 import cp_compile
@@ -34,7 +34,7 @@ WITH_PICTURES = (
     *("internvl", "aya_vision"),
 )
 UNDER_INDUCTOR = ["Llama", "Mistral", "Qwen2", "SmolLM3", "Granite", "Mixtral", "GPT-2", "BERT", "ViT", "Flux"]
-MOST_ERROR, LEAST_SHARE = 1e-5, 0.95
+LEAST_SHARE = 0.95
 
 
 class Part(NamedTuple):
@@ -93,12 +93,16 @@ def run(pool, part, name):
 
     def attempt(who, ranks, function, *args):
         try:
-            return pool.run(ranks, function, part, name, *args, timeout=420)[0]
+            return pool.run(ranks, function, part, name, *args, timeout=240)[0]
         except (AssertionError, EOFError) as error:
             return {"failed": who, "message": str(error)[-3000:]}
 
     outcome = attempt("recipe", 1, _check_recipe) or attempt("ours", 2, _ours)
     return (outcome.get("failed") == "ours" and attempt("torch.compile", 1, _plain_compile)) or outcome
+
+
+def _matches(outcome):
+    return (outcome["error"] < MOST_ERROR or outcome["rounding"] < 2) and not outcome["bfloat16_error"] > 2
 
 
 def write_docs(results):
@@ -107,15 +111,15 @@ def write_docs(results):
     for part, found in ((part, results[part]) for part in parts() if part in results):
         ran = {name: x for name, x in found.items() if x.get("failed") in (None, "ours")}
         done = [x for x in ran.values() if "failed" not in x]
-        matching = sum(x["error"] < MOST_ERROR and not x["bfloat16_error"] > 2 for x in done)
+        matching = sum(map(_matches, done))
         extremes = f"{max(x['error'] for x in done):.0e}", f"{min(x['share'] for x in done):.1%}"
         table.row(parts()[part].title, len(ran), matching, sum(x["share"] >= LEAST_SHARE for x in done), *extremes)
         for name, x in found.items():
             if "failed" in x:
                 misses[_FAILURES[x["failed"]]].append(name)
                 continue
-            if not x["error"] < MOST_ERROR:
-                misses["Off by more than 1e-5"].append(f"{name} ({x['error']:.0e})")
+            if not _matches(x):
+                misses["Wrong"].append(f"{name} ({x['error']:.0e})")
             if x["share"] < LEAST_SHARE:
                 misses["Less than 95% sharded"].append(f"{name} ({x['share']:.0%})")
     table.lines += ["", *(f"- {kind}: {', '.join(names)}." for kind, names in sorted(misses.items()))]
@@ -123,9 +127,9 @@ def write_docs(results):
 
 
 _FAILURES = {
-    "ours": "Crash, or take over 7 minutes",
+    "ours": "Crash, or take over 4 minutes",
     "recipe": "Left out, since the recipe gives no working model",
-    "torch.compile": "Left out, since plain `torch.compile` fails too",
+    "torch.compile": "Left out, since plain `torch.compile` fails too, or takes as long",
 }
 
 

@@ -11,6 +11,7 @@ from cp_compile.errors import FallbackError, ShardingWarning, users_line
 from cp_compile.passes.job import Job
 from cp_compile.passes.nodes import all_nodes, name_of, source_line
 from cp_compile.passes.sharding.fallbacks import find_fallbacks
+from cp_compile.runtime.provenance import provenance
 
 _HEAVY: tuple[str, ...] = ("linear", "matmul", "bmm", "einsum", "addmm", "conv1d", "conv2d", "conv3d")
 _HEAVY += ("conv_transpose1d", "conv_transpose2d", "conv_transpose3d", "flex_attention", "scaled_dot_product_attention")
@@ -45,7 +46,7 @@ def report_fallbacks(graph: Graph, job: Job) -> None:
 
 def report_skipped_attention(_: Graph, job: Job) -> None:
     """Dynamo never tells of code that it skips, but autograd's record behind the graph's inputs does."""
-    if follows_eager_attention(job.inputs):
+    if follows_eager_attention(job.inputs, provenance().sharded_attention):
         report(
             f"attention ran outside the compiled graphs, ahead of {users_line()}, so every rank did all of its work. "
             "If Dynamo skips a checkpoint around it, call cp_compile.prepare(model) in the place of torch.compile. "

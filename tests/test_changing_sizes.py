@@ -124,3 +124,19 @@ def _marked_range():
 
 def test_a_length_marked_dynamic_with_a_range(pool):
     pool.run(2, _marked_range)
+
+
+def _flattened_after_a_break():
+    def program(x, w):
+        hidden = F.scaled_dot_product_attention(x, x, x)
+        torch._dynamo.graph_break()
+        return (hidden.flatten(0, 1) @ w).view(hidden.shape) * 2
+
+    compiled = cp(program, fullgraph=False)
+    for size in [(1, 41), (2, 54)]:
+        args = torch.randn(*size, 8, requires_grad=True), torch.randn(8, 8)
+        assert_close(results(compiled, args), results(program, args))
+
+
+def test_a_sharded_input_is_flattened_once_its_batch_size_changes(pool):
+    pool.run(2, _flattened_after_a_break)

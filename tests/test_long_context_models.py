@@ -3,11 +3,16 @@
 import functools
 
 import pytest
+import torch
+import transformers
+from architectures import ids
 from diffusion_models import TRANSFORMERS, VAES
 from epochs import epoch
 from families import language_model, vision_language_model
-from oracle import exhaustive, recording
+from oracle import assert_close, cp, exhaustive, recording, relative_error, results
 from ranks import group
+
+import cp_compile
 
 
 def _steps(build, sizes):
@@ -57,3 +62,41 @@ def _top_k(family):
 @pytest.mark.parametrize("family", ["glm_moe_dsa", exhaustive("deepseek_v32")])
 def test_top_k_attention_builds_no_square(pool, family):
     assert_sharded(pool.run(2, _top_k, family))
+
+
+def _generation(family):
+    model, _ = language_model(family)
+    prompt, options = ids(2, 70), {"max_new_tokens": 3, "output_logits": True, "return_dict_in_generate": True}
+    expected = model.eval().generate(prompt, **options).logits
+    with cp_compile.config.patch(mesh=None, compiler="eager"), cp_compile.measure() as measured:
+        actual = cp_compile.prepare(model).generate(prompt, **options).logits
+    assert relative_error(torch.stack(actual), torch.stack(expected)) < 1e-5
+    assert measured.sharded_share > 0.9, str(measured)  # each rank decodes alone
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["qwen3_5_text", exhaustive("bamba")])
+def test_a_sharded_prompt_leaves_its_state_in_the_cache(world, family):
+    world(_generation, family)
+
+
+def _packed_and_checkpointed():
+    """Without its kernels, transformers refuses packed documents, so the oracle takes them one by one."""
+    model, _ = language_model("qwen3_5_text")
+    model.gradient_checkpointing_enable()
+    model.config.use_cache = False
+    compiled, parameters = cp(model, fullgraph=False, compiler="inductor"), dict(model.named_parameters())
+    collate = transformers.DataCollatorWithFlattening(return_flash_attn_kwargs=True)
+    for lengths in [(70, 9, 200), (130, 41)]:
+        documents = [ids(1, length) for length in lengths]
+        batch = collate([{"input_ids": x[0].tolist()} for x in documents])
+        with cp_compile.measure() as measured:
+            actual = results(lambda **batch: compiled(**batch).logits, (), batch, parameters)
+        expected = results(lambda *parts: torch.cat([model(x).logits for x in parts], 1), documents, {}, parameters)
+        assert_close(actual, expected)
+        assert measured.sharded_share > 0.99, str(measured)
+
+
+@pytest.mark.slow
+def test_packed_documents_under_checkpoints_and_inductor(pool):
+    pool.run(2, _packed_and_checkpointed, timeout=900)

@@ -39,13 +39,13 @@ class _Head(NamedTuple):
 
 
 class ListedAttention:
-    """One call on one rank. `index` is ``(batch or 1, groups of heads, queries, listed)``."""
+    """One call on one rank. The last operand is the lists, ``(batch or 1, groups of heads, queries, listed)``."""
 
-    def __init__(self, call: Call, q: Tensor, k: Tensor, v: Tensor, operands: Sequence[Tensor], index: Tensor) -> None:
+    def __init__(self, call: Call, q: Tensor, k: Tensor, v: Tensor, operands: Sequence[Tensor]) -> None:
         assert call.spec.listed is not None
         self._call, self._score, self._operands = call, call.spec.listed, operands
         self._q, self._k, self._v, self._dtype = q, k, v, statistics_dtype(q.dtype)
-        self._index = index.expand(len(q), -1, -1, -1)
+        self._index = operands[-1].expand(len(q), -1, -1, -1)
         self._keys = Shard(_TOKENS, call.kv_layout) if call.kv_layout else None
         everyone = torch.arange(q.shape[2], device=q.device)
         self._positions = Shard(0, call.q_layout).positions(call.group.rank, q.device) if call.q_layout else everyone

@@ -63,12 +63,17 @@ def mask_operands(spec: Spec) -> list[int]:
     return [i for i in masking.split(spec.score).operands if i not in spec.row_operands]
 
 
+def _call_of(args: Sequence[Any]) -> Call:
+    q, k, v, operands, scalars, _, spec, q_layout, kv_layout, name, *_ = args
+    return describe(q, k, v, operands, scalars, spec, q_layout, kv_layout, Group.named(name))
+
+
 def _start(args: Sequence[Any], is_replayed: bool) -> Attention:
     q, k, v, operands, scalars, seed, spec, q_layout, kv_layout, name, digest, _ = args
     group = Group.named(name)
 
     def make_plan() -> Plan:
-        call = describe(q, k, v, operands, scalars, spec, q_layout, kv_layout, group)
+        call = _call_of(args)
         on_host: list[Tensor | None] = [None] * len(operands)
         for i, copied in zip(mask_operands(call.spec), digest[1:]):
             on_host[i] = copied if copied.shape == operands[i].shape else group.read(operands[i])
@@ -83,19 +88,18 @@ def _start(args: Sequence[Any], is_replayed: bool) -> Attention:
 
 def _parts(args: Sequence[Any], is_replayed: bool) -> tuple[Attention | None, ListedAttention | None]:
     """What attends to the keys that the mask leaves visible, and what attends to those that are listed."""
-    q, k, v, operands, scalars, _, text, q_layout, kv_layout, name, *_ = args
-    spec, listed = Spec.from_text(text), None
-    if spec.listed:
-        call = describe(q, k, v, operands, scalars, text, q_layout, kv_layout, Group.named(name))
-        listed = ListedAttention(call, q, k, v, operands, operands[-1])
+    q, k, v, operands, _, _, text, *_ = args
+    spec = Spec.from_text(text)
+    listed = ListedAttention(_call_of(args), q, k, v, operands) if spec.listed else None
     return None if spec.only_listed else _start(args, is_replayed), listed
 
 
 def flops(op: Any, args: Sequence[Any]) -> tuple[int, bool]:
     """Of a call of either op, over all ranks, and whether the ranks share them."""
-    call, (masked, _) = describe(*args[:5], *args[6:9], Group.named(args[9])), _parts(args[:12], is_replayed=False)
+    call = _call_of(args)
+    plan = None if call.spec.only_listed else _start(args[:12], is_replayed=False).plan
     products = 2 if op.overloadpacket is attention.overloadpacket else PRODUCTS - 2
-    return products * flops_per_product(call, masked and masked.plan, args[3]), call.group.size > 1
+    return products * flops_per_product(call, plan, args[3]), call.group.size > 1
 
 
 def flops_per_product(call: Call, plan: Plan | None, operands: Sequence[Tensor]) -> int:
@@ -111,7 +115,7 @@ def _forward(*args: Any, is_replayed: bool = False) -> tuple[Tensor, ...]:
         if masked:
             compare_plans(masked.plan, [masked.scoring.operands[i] for i in mask_operands(masked.call.spec)])
         out, lse = functools.reduce(merge, [part.forward() for part in (masked, listed) if part])
-    level = masked and masked.level
+    level = masked.level if masked else None
     return out, lse, torch.zeros_like(lse) if level is None else level, new_token(out)
 
 

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -77,12 +77,15 @@ def clamp_passes_ties() -> bool:
         return bool(torch.autograd.grad(x.clamp(min=0), x)[0])
 
 
-def follows_eager_attention(inputs: Sequence[Any]) -> bool:
-    """Whether autograd has recorded one of PyTorch's fused attention ops on the way to these."""
+def follows_eager_attention(inputs: Sequence[Any], excused: Container[int] = ()) -> bool:
+    """Whether autograd has recorded one of PyTorch's fused attention ops on the way to these.
+
+    The nodes with an `excused` number, as `next_node` counts, do not count.
+    """
     pending = [x.grad_fn for x in inputs if isinstance(x, Tensor) and x.grad_fn]
     seen = set(pending)
     for node in pending:
-        if node.name().startswith("ScaledDotProduct"):
+        if node.name().startswith("ScaledDotProduct") and node._sequence_nr() not in excused:
             return True
         earlier = {x for x, _ in node.next_functions if x is not None} - seen
         seen |= earlier

@@ -32,7 +32,7 @@ def is_traced_for_us() -> bool:
     return str(getattr(backend, "__module__", "")).startswith("cp_compile.")
 
 
-def trace_in_place_of_apply(find: Callable[[type], Callable[..., Any] | None]) -> None:
+def trace_in_place_of_apply(find: Callable[[type], Any]) -> None:
     """Like ``substitute_in_graph``, for the ``apply`` of each autograd function for which `find` gives a function.
 
     That may return NotImplemented.

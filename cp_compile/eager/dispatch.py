@@ -35,7 +35,16 @@ from cp_compile.passes.nodes import aten, packet, value
 from cp_compile.passes.reports import warn_once
 from cp_compile.runtime.activity import activity
 from cp_compile.runtime.contents import Contents, Lineage, View, ViewContents
-from cp_compile.runtime.sharded import ShardedTensor, full, in_order_of, meet, shard_like
+from cp_compile.runtime.sharded import (
+    ShardedTensor,
+    full,
+    in_order_of,
+    is_sharded,
+    local_under,
+    meet,
+    plain,
+    shard_like,
+)
 
 #: An op with no rule is reported if it gathers this much.
 REPORTED_BYTES = 32 << 20
@@ -88,13 +97,13 @@ def _describe(args: Sequence[Any], tensors: list[Any]) -> tuple[Any, ...]:
 
 
 def _compute(plan: Plan, tensors: list[Any], args: Any, kwargs: Any) -> Any:
-    sources, plain = [], []
+    sources, others = [], []
     for x in tensors:
         if type(x) is ShardedTensor and x._is_sharded():
             sources.append(x._contents)
         else:
-            plain.append(_plain(x))
-    like, lineage = sources[0], Lineage.after(plan.name, sources, plain)
+            others.append(plain(x))
+    like, lineage = sources[0], Lineage.after(plan.name, sources, others)
     operands = [_operand(*each, like.group) for each in zip(tensors, plan.strategy.operands, plan.are_ready)]
     if plan.reduces or plan.strategy.communicates:
         meet(like, lineage, like.timeout)
@@ -116,18 +125,10 @@ def _compute(plan: Plan, tensors: list[Any], args: Any, kwargs: Any) -> Any:
     return type(value(plan.node))(results) if plan.is_list else results[0]
 
 
-def _plain(x: Tensor) -> Tensor:
-    return x._full() if isinstance(x, ShardedTensor) else x
-
-
 def _operand(x: Any, wanted: Placement, is_ready: bool, group: Group) -> Tensor:
     if not isinstance(wanted, Shard):
-        return torch.zeros_like(_plain(x)) if wanted and group.rank else _plain(x)
-    if is_ready:
-        return x._contents.data
-    if isinstance(x, ShardedTensor) and x._is_sharded():
-        return x._local_under(wanted, x._contents.timeout)
-    return wanted.take(_plain(x), group.rank)
+        return torch.zeros_like(plain(x)) if wanted and group.rank else plain(x)
+    return x._contents.data if is_ready else local_under(x, wanted, group)
 
 
 def _reduced(part: Tensor, placement: Partial, fake: Tensor, group: Group) -> Tensor:
@@ -211,10 +212,10 @@ def _wrap_view(base: ShardedTensor, view: View, fake: Tensor) -> ShardedTensor:
 
 
 def _without_plan(op: Any, args: Any, kwargs: Any) -> Any:
-    if torch.Tag.nondeterministic_seeded in op.tags:
-        return NotImplemented
     if special := SPECIAL_CASES.get(op):
         return special(op, *args, **kwargs)
+    if torch.Tag.nondeterministic_seeded in op.tags:
+        return NotImplemented
     if schema_of(op).is_mutable:
         return _write(op, args, kwargs)
     decomposition = decompositions().get(op)
@@ -224,7 +225,7 @@ def _without_plan(op: Any, args: Any, kwargs: Any) -> Any:
 def _write(op: Any, args: Any, kwargs: Any) -> Any:
     """An in-place op is its functional twin, copied into the shard."""
     target, functional = args[0], _functional(op)
-    if not (functional and isinstance(target, ShardedTensor) and target._is_sharded()) or 0 in target.stride():
+    if not (functional and is_sharded(target)) or 0 in target.stride():
         return NotImplemented
     root = target._root()
     contents: Any = root._contents
@@ -270,7 +271,7 @@ def _keep_gradients_plain(tensors: Sequence[Tensor]) -> None:
 def _keep_gradients_sharded(tensors: Sequence[Tensor]) -> None:
     """Behind a plain result, the backward pass would go on in full."""
     for x in tensors:
-        if x.requires_grad and isinstance(x, ShardedTensor) and x._is_sharded() and torch.is_grad_enabled():
+        if x.requires_grad and is_sharded(x) and torch.is_grad_enabled():
             hook_once(
                 x, functools.partial(shard_like, Contents.derived(x._contents, torch.empty(0), x._shard(), Lineage()))
             )

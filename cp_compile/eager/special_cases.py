@@ -1,4 +1,4 @@
-"""The eager ops that a compiled graph never has: those sized by data, and autograd's ways of making zeros."""
+"""The eager ops that a compiled graph never has: fused attention, those sized by data, and autograd's zeros."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -9,22 +9,23 @@ from torch import Tensor
 
 from cp_compile.comm.agreement import fingerprint
 from cp_compile.compat.autograd import in_backward
+from cp_compile.eager.attention import ATTENTION_CASES
 from cp_compile.ir.convention import BoundaryShard
 from cp_compile.ir.layout import Layout, Shard
 from cp_compile.passes.nodes import aten
 from cp_compile.runtime.contents import Contents, Lineage
-from cp_compile.runtime.sharded import ShardedTensor
+from cp_compile.runtime.sharded import ShardedTensor, is_sharded, plain
 
 
 def _by_mask(op: Any, x: Any, indices: Sequence[Tensor | None]) -> Any:
     """``x[mask]``. Each rank keeps the chosen tokens that it has, and the mask says how many the others do."""
     mask = indices[0] if len(indices) == 1 else None
-    if mask is None or mask.dtype != torch.bool or not (isinstance(x, ShardedTensor) and x._is_sharded()):
+    if mask is None or mask.dtype != torch.bool or not is_sharded(x):
         return NotImplemented
     shard, contents = x._shard(), x._contents
     if mask.shape != x.shape[: mask.ndim] or shard.dim >= mask.ndim:
         return NotImplemented
-    mask = mask._full() if isinstance(mask, ShardedTensor) else mask
+    mask = plain(mask)
     before, after = math.prod(mask.shape[: shard.dim]), math.prod(mask.shape[shard.dim + 1 :])
     entries = Shard(0, shard.layout.scaled(after), before * shard.outer).flattened().layout
     counts = mask.flatten().cumsum(0)[[stop - 1 for stop in entries.stops]].tolist()
@@ -59,6 +60,7 @@ def _select_backward(op: Any, grad: Tensor, sizes: Sequence[int], dim: int, inde
 
 
 SPECIAL_CASES: dict[Any, Callable[..., Any]] = {
+    **ATTENTION_CASES,
     aten.index.Tensor: _by_mask,
     aten.select_backward.default: _select_backward,
     **{

@@ -62,7 +62,8 @@ def moved_bytes(node: Node, group: Group, evaluate: Evaluator) -> np.ndarray:
     elif node.target is ops.gather:
         counts += [[layout.size(rank) * source.outer] for rank in range(ranks)]
     elif node.target is ops.reshard and (target := Shard.decode(named["target"])).dim != source.dim:
-        counts += np.outer(*([x.layout.size(rank) * x.outer for rank in range(ranks)] for x in (source, target)))
+        held, taken = ([x.layout.size(rank) * x.outer for rank in range(ranks)] for x in (source, target))
+        counts += np.outer(held, taken)
         entry //= fake.shape[target.dim]
     elif node.target is ops.reshard:
         for owner, taker, tokens in collectives.overlaps(layout, Shard.decode(named["target"]).layout):

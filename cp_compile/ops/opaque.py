@@ -23,7 +23,7 @@ class TensorType(NamedTuple):
     sizes: Sequence[int | None]
     dtype: torch.dtype
     #: The dimensions from the outermost in memory.
-    order: Sequence[int]
+    order: list[int]
 
 
 @dataclass(frozen=True)
@@ -60,13 +60,14 @@ def _as(x: Tensor, kind: TensorType, copies: bool = False) -> Tensor:
 def _forward(tensors: list[Tensor], key: str) -> list[Tensor]:
     call, taken, results = call_named(key), set(map(storage_id, tensors)), []
     for x, kind in zip(call.run(list(map(_as, tensors, call.operands))), call.results):
-        results.append(_as(x, kind, copies=storage_id(x) in taken or x.storage_offset() > 0))
+        results.append(_as(x, kind, copies=storage_id(x) in taken or bool(x.storage_offset())))
         taken.add(storage_id(x))
     return results
 
 
 def _fake_forward(tensors: list[Tensor], key: str) -> list[Tensor]:
-    call, sizes = call_named(key), {}
+    call = call_named(key)
+    sizes: dict[Hashable, Size] = {}
     for x, kind in zip(tensors, call.operands):
         sizes |= {label: size for label, size in zip(kind.labels, x.shape) if label not in sizes or not same(size, 1)}
     shapes = ([sizes[label] if n is None else n for label, n in zip(x.labels, x.sizes)] for x in call.results)

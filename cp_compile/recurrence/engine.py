@@ -69,7 +69,10 @@ class Recurrence:
         final.zero_()
         zero = torch.zeros_like(final[0])
         identity = torch.eye(zero.shape[2], dtype=zero.dtype, device=zero.device).expand_as(saved.transfers[0])
-        runs, maps, pending = self._runs(len(saved.states)), [], []
+        runs, maps = self._runs(len(saved.states)), []
+        # The states that lack the incoming state's part, each with its transfer and its run.
+        pending: list[tuple[Tensor, Tensor | None, int]] = []
+        transfer: Tensor | None
         for number, run in enumerate(runs):
             state, transfer = zero, identity
             for block in run:
@@ -149,7 +152,7 @@ class Recurrence:
         state = torch.zeros_like(saved.states[0])
         return state if self._initial is None else state.copy_(self._initial[block.begins])
 
-    def _carry(self, maps: list[tuple[Tensor, Tensor | None]], zero: Tensor, is_reversed: bool) -> list[Tensor]:
+    def _carry(self, maps: Sequence[tuple[Tensor, Tensor | None]], zero: Tensor, is_reversed: bool) -> list[Tensor]:
         """The state that comes into each of this rank's runs, given their maps. A transfer of None is zero."""
         group, (keys, width) = self._group, zero.shape[2:]
         if group.size == 1:
@@ -191,7 +194,8 @@ def _recur_with_transfer(tokens: Tokens, state: Tensor, transfer: Tensor) -> tup
 
 def _differentiate(tokens: Tokens, state: Tensor, grad_out: Tensor, grad_state: Tensor) -> Sequence[Tensor]:
     with recording_within_an_op():
-        *leaves, state = (x if x is None else x.detach().requires_grad_() for x in (*tokens, state))
-        out, last = recur(Tokens._make(leaves), state)
-        inputs = [x for x in (*leaves, state) if x is not None]
+        tokens = Tokens._make(x if x is None else x.detach().requires_grad_() for x in tokens)
+        state = state.detach().requires_grad_()
+        out, last = recur(tokens, state)
+        inputs = [x for x in (*tokens, state) if x is not None]
         return torch.autograd.grad((out, last), inputs, (grad_out.to(out.dtype), grad_state))

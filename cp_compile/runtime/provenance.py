@@ -1,4 +1,6 @@
-"""Remembers which graph returned a plain tensor, so that a later graph can tell it where the sequence is."""
+"""Remembers where a graph's inputs came from: which graph returned a plain tensor, and what eager code sharded."""
+
+import collections
 
 from torch.utils.weak import WeakIdKeyDictionary
 
@@ -13,6 +15,8 @@ class Provenance:
         self.keys = WeakIdKeyDictionary()
         #: By key, the dimension along which a later graph has sharded it.
         self.sequence_dims: dict[str, int] = {}
+        #: The numbers in autograd's record of the latest eager attention calls that were sharded.
+        self.sharded_attention: collections.deque[int] = collections.deque(maxlen=4096)
 
 
 def provenance() -> Provenance:

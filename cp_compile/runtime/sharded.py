@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeGuard, TypeVar
 
 import torch
 from torch import Tensor
@@ -32,7 +32,9 @@ _GATHERED_ALONE = (
 )
 
 
-def _gather(local: Tensor, shard: list[int], group: str, identity: str, timeout: float | None) -> Tensor:
+def _gather(
+    local: Tensor, shape: list[int], shard: list[int], group: str, identity: str, timeout: float | None
+) -> Tensor:
     if not group:
         return local.clone(memory_format=torch.contiguous_format)
     Group.named(group).watchdog.meet(identity, timeout, _GATHERED_ALONE)
@@ -41,10 +43,11 @@ def _gather(local: Tensor, shard: list[int], group: str, identity: str, timeout:
     return collectives.gather(Group.named(group), local, Shard.decode(shard))
 
 
+#: The result takes its `shape` from the wrapper. Dynamo gives `local` symbols of its own, which no graph is passed.
 _gather_op = define(
-    "gather_output(Tensor local, SymInt[] shard, str group, str identity, float? timeout) -> Tensor",
+    "gather_output(Tensor local, SymInt[] shape, SymInt[] shard, str group, str identity, float? timeout) -> Tensor",
     _gather,
-    lambda local, shard, *_: local.new_empty(Shard.decode(shard).shape(local.shape, None)),
+    lambda local, shape, *_: local.new_empty(shape),
 )
 
 
@@ -130,7 +133,7 @@ class ShardedTensor(LazyTensor):
             if contents.lineage.history:
                 meet(contents, contents.lineage, timeout)
             place = self._shard().encode(), contents.group.name, contents.identity
-            full_tensor = in_order_of(self, _gather_op(contents.data, *place, timeout))
+            full_tensor = in_order_of(self, _gather_op(contents.data, self.shape, *place, timeout))
             contents.gathered = None if is_fake(full_tensor) else full_tensor
         return full_tensor
 
@@ -171,6 +174,20 @@ class ShardedTensor(LazyTensor):
             f"ShardedTensor(shape={tuple(self.shape)}, dtype={self.dtype}, sharded_dim={self.sharded_dim}, "
             f"rank={group.rank} of {group.size})"
         )
+
+
+def is_sharded(x: Any) -> TypeGuard[ShardedTensor]:
+    return isinstance(x, ShardedTensor) and x._is_sharded()
+
+
+def plain(x: Tensor) -> Tensor:
+    """All of it, for an eager op that only reads it."""
+    return x._full() if isinstance(x, ShardedTensor) else x
+
+
+def local_under(x: Tensor, shard: Shard, group: Group) -> Tensor:
+    """This rank's part of any operand of an eager op."""
+    return x._local_under(shard, x._contents.timeout) if is_sharded(x) else shard.take(plain(x), group.rank)
 
 
 def in_order_of(model: Tensor, x: Tensor) -> Tensor:

@@ -44,11 +44,12 @@ def _fold_batch(graph: Graph, product: Node) -> None:
     ):
         return
     keys, (_, rows, inner) = expanded.args[0], value(left).shape
-    *batch, once, _, width = [1, *value(keys).shape]
-    if not same(once, 1) or not same_shape(batch[1:], value(expanded).shape[:-3]) or same(value(expanded).shape[-3], 1):
+    shape, lead = value(keys).shape, value(expanded).shape[:-2]
+    batch, width = lead[:-1], shape[-1]
+    if not lead or same(lead[-1], 1) or not same_shape(shape[:-2], [*batch, 1]):
         return
     with Builder(graph).before(product) as build:
-        queries = build.reshape(left, [math.prod(batch), value(expanded).shape[-3] * rows, inner])
+        queries = build.reshape(left, [math.prod(batch), lead[-1] * rows, inner])
         folded = build(aten.bmm.default, queries, build.reshape(keys, [math.prod(batch), inner, width]))
         product.replace_all_uses_with(build.reshape(folded, value(product).shape))
 

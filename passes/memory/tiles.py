@@ -43,8 +43,8 @@ class Tiles:
         self.sharding.strategies[node] = strategy
         return True
 
-    def growth(self, shard: Shard) -> Size | None:
-        """How many neighbouring entries along the dimension each query has."""
+    def growth(self, shard: Shard) -> Size:
+        """How many neighbouring entries along the dimension each query has. None if they are not alike."""
         growth = exact_quotient(shard.layout.length, self.length)
         return growth if growth is not None and shard.layout == self._layout.scaled(growth) else None
 

@@ -12,6 +12,7 @@ from cp_compile.ir.regions import options_at
 from cp_compile.passes.nodes import size_in_bytes, source_line, value
 from cp_compile.passes.sharding.decisions import Sharding
 from cp_compile.passes.sharding.rules import rule_for
+from cp_compile.passes.sharding.rules.lookups import multiplies
 
 #: Integers of up to this many per token, such as the experts chosen, are bookkeeping and not activations.
 _BOOKKEEPING = 64
@@ -49,6 +50,8 @@ def gathers(graph: Graph, sharding: Sharding) -> Iterator[tuple[Node, Node]]:
 def _gathered_for(node: Node, sharding: Sharding) -> list[Node]:
     """A product of two sequences has to see all of one, and its work is still divided."""
     if node in sharding.strategies and rule_for(node).is_costly:
+        return []
+    if isinstance(sharding.placement(node), Shard) and multiplies(node):
         return []
     operands = sharding.operand_placements(node)
     gathered = (x for x, wanted in operands if sharding.is_anchored(x) and not _stays_divided(x, wanted, sharding))

@@ -39,4 +39,6 @@ def _candidates(node: Node) -> list[tuple[Node, int]]:
     if name in _ALONG and node.args:
         dim = node.args[_ALONG[name]] if len(node.args) > _ALONG[name] else node.kwargs.get("dim", -1)
         return [(node.args[0], dim)] if isinstance(dim, int) else []
+    if name == "topk" and node.args:  # a choice for each token
+        return [(node.args[0], -2)]
     return [(node, dim) for dim in _DIMS.get(name, ())]

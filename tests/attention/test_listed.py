@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from oracle import assert_close, check, cp, recording, results
 
+import cp_compile
 from cp_compile.attention import listed
 from cp_compile.attention import ops as attention_ops
 from cp_compile.ir.spec import Spec
@@ -103,3 +104,24 @@ def _hidden_keys():
 
 def test_a_list_of_keys_to_hide_stays_a_mask(pool):
     pool.run(2, _hidden_keys)
+
+
+def _by_index():
+    def program(x, w):
+        x = F.conv1d(x.mT, w[:, :6, None]).mT
+        q, k, v = (x @ weight for weight in (w, w.cos(), w.flip(0)))
+        rows, index = torch.arange(len(x))[:, None, None], (q @ k.mT).detach().topk(12).indices
+        weights = torch.einsum("bsd,bskd->bsk", q, k[rows, index]).softmax(-1)
+        return torch.einsum("bsk,bskd->bsd", weights, v[rows, index])
+
+    args = [x.double() for x in inputs(rows=3)]
+    with recording() as record, cp_compile.measure() as measured:
+        actual = results(cp(program), args)
+    assert_close(actual, results(program, args), 1e-9)
+    assert measured.sharded_share == 1, str(measured)
+    whole = [shape for shape in record.shapes() if LENGTH in shape and (12 in shape or LENGTH // 2 in shape)]
+    assert not whole, whole
+
+
+def test_keys_that_the_program_looks_up_by_index(pool):
+    pool.run(2, _by_index)

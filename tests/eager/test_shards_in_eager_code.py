@@ -1,11 +1,13 @@
 """What users do with returned logits and hidden states stays sharded, forward and backward."""
 
+import functools
+
 import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from models import Block
-from oracle import assert_close, attend, cp, recording, results
+from oracle import assert_close, attend, cp, qkv, recording, results
 from ranks import group
 
 import cp_compile
@@ -203,3 +205,23 @@ def _views_as_inputs():
 
 def test_a_graph_takes_one_token_alone_and_refuses_a_write_that_an_alias_would_miss(pool):
     pool.run(2, _views_as_inputs)
+
+
+def _eager_attention(kind):
+    q, k, v = qkv(45, kv_heads=2, kv_length=45 if kind == "causal" else 30)
+    visible = (torch.arange(30) < torch.tensor([[30], [21]]))[:, None, None]
+    options = {"is_causal": True, "scale": 0.7} if kind == "causal" else {"attn_mask": visible}
+
+    def program(q, k, v, shard=lambda x, dim: x):
+        k, v = (shard(x, 2) if kind == "causal" else x for x in (k, v))
+        return F.scaled_dot_product_attention(shard(q, 2).sin(), k * 2, v, enable_gqa=True, **options)[:, :, 1:]
+
+    with recording() as record:
+        actual = results(functools.partial(program, shard=cp_compile.shard), (q, k, v))
+    assert_close(actual, results(program, (q, k, v)))
+    assert [plan.call.group.size for plan in record.attention] == [group().size()]
+
+
+@pytest.mark.parametrize("kind", ["causal", "plain, padded keys"])
+def test_attention_in_eager_code(pool, kind):
+    pool.run(3, _eager_attention, kind)

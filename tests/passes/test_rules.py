@@ -139,7 +139,10 @@ EXAMPLES = [
     (aten._linalg_solve_ex.default, DEFINITE, Y),
     (aten.cholesky_solve.default, Y, DEFINITE),
     *((op.default, DEFINITE) for op in (aten.linalg_cholesky_ex, aten.linalg_inv_ex, aten.linalg_qr)),
-    *((op.default, DEFINITE) for op in (aten._linalg_eigh, aten._linalg_svd, aten._linalg_det, aten._linalg_slogdet)),
+    *(
+        (op.default, DEFINITE.double())
+        for op in (aten._linalg_eigh, aten._linalg_svd, aten._linalg_det, aten._linalg_slogdet)
+    ),
     (aten.linalg_matrix_exp.default, DEFINITE),
     *(example for count in (2, 3) for example in poolings(count)),
 ]

@@ -139,16 +139,15 @@ def _from_transformers(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, /, 
     if given.get("target_dtype") and q.dtype == torch.float32:
         q, k, v = (x.to(given["target_dtype"]) for x in (q, k, v))
     batch, positions = q.shape[0], given.get("position_ids")
-    borders = [given.get(name) for name in ("cu_seq_lens_q", "cu_seq_lens_k")]
     if mask is not None:
         k, v = k[:, : mask.shape[1]], v[:, : mask.shape[1]]
         sides = _padded(q, k, mask.bool(), given["is_causal"], "window_size" in options)
     elif all(given.get(name) is not None for name in _PACKING):
         q, k, v = (x.reshape(1, -1, *x.shape[2:]) for x in (q, k, v))
-        sides = _packed(q, k, *borders)
+        sides = _packed(q, k, given["cu_seq_lens_q"], given["cu_seq_lens_k"])
     elif positions is not None and batch == 1 and positions.numel() == q.shape[1] == k.shape[1]:
         document = (positions == positions.min()).flatten().cumsum(0)
-        sides = tuple(_Tokens(side.position, document) for side in _dense(q, k))
+        sides = (_dense(q, k)[1]._replace(document=document),) * 2
     else:
         sides = _dense(q, k)
     out, _ = _attend(q, k, v, *sides, options)

@@ -35,7 +35,7 @@ def substitute(original: Any, stand_in: Function) -> None:
         return
     number = substitutions.numbers[original] = len(substitutions.stand_ins)
     substitutions.stand_ins.append(stand_in)
-    substitutions.originals.append(original.apply if isinstance(original, type) else _copy(original))
+    substitutions.originals.append(_copy(original) if inspect.isfunction(original) else original.apply)
     if isinstance(original, type):
         return
     attempt = _tracing(number)

@@ -61,7 +61,7 @@ def by_rule(kernel: Any, equation: str, halo: Halo | Callable[..., Halo] | None 
     known, name = process_state.part(_Descriptions), f"{kernel.__module__}.{kernel.__qualname__}"
     while name in known:
         name += "'"
-    run = kernel.apply if isinstance(kernel, type) else kernel
+    run = kernel if inspect.isfunction(kernel) else kernel.apply
     known[name] = Description(name, run, signature_of(kernel), equation, halo or {})
     return lambda *args, **kwargs: _call(name, args, kwargs)
 

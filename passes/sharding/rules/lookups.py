@@ -14,11 +14,14 @@ from cp_compile import ops
 from cp_compile.ir.layout import Shard
 from cp_compile.ir.placement import SUM
 from cp_compile.ir.sizes import same_shape
-from cp_compile.passes.nodes import arguments, aten, index_dims, tensor_operands, value
+from cp_compile.passes.nodes import arguments, aten, index_dims, packet, size_in_bytes, tensor_operands, value
 from cp_compile.passes.sharding.builder import ShardBuilder
 from cp_compile.passes.sharding.decisions import OpStrategy, Sharding
 from cp_compile.passes.sharding.rule import declare
 from cp_compile.passes.sharding.rules.sorted_tokens import within_rank
+
+_LOOK_UPS = (aten.index, aten._unsafe_index, aten.index_put, aten._unsafe_index_put)
+_MANY_TIMES = 8
 
 
 class Lookup:
@@ -114,9 +117,19 @@ class Lookup:
         return OpStrategy([table, *[None] * len(self.dims), None], [table], emit)
 
 
+def multiplies(node: Node) -> bool:
+    """Whether it reads each entry so often, as of keys by index, that gathering them moves the least."""
+    if packet(node) not in _LOOK_UPS:
+        return False
+    named = arguments(node)
+    return size_in_bytes(named.get("values", node)) >= _MANY_TIMES * size_in_bytes(named["self"])
+
+
 def _look_up(node: Node, sharding: Sharding) -> OpStrategy | None:
     """Where a look-up runs along an anchored sequence, move the entries it names and gather nothing."""
     if any(x is not None and value(x).dtype in (torch.bool, torch.uint8) for x in node.args[1]):
+        return None
+    if node in sharding.strategies and multiplies(node):
         return None
     anchored: list[Any] = [sharding.placement(x) if sharding.is_anchored(x) else None for x in tensor_operands(node)]
     held = sharding.placement(node)
@@ -124,4 +137,4 @@ def _look_up(node: Node, sharding: Sharding) -> OpStrategy | None:
     return Lookup(node, sharding).strategy(anchored[0], anchored[-1], wanted)
 
 
-declare(aten.index, aten._unsafe_index, aten.index_put, aten._unsafe_index_put, revise=_look_up)
+declare(*_LOOK_UPS, revise=_look_up)
