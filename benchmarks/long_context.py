@@ -18,7 +18,7 @@ from cp_compile.passes.masks.lists import list_keys
 from cp_compile.passes.memory.selection import tile_selections
 
 SIZES = {"vocab_size": 8192, "hidden_size": 256, "intermediate_size": 688, "num_attention_heads": 4, "use_cache": False}
-SHORT = 700
+SHORT, LONGEST_SQUARE = 700, 16384
 
 
 def _build(kind, device, **config):
@@ -37,12 +37,18 @@ def glm(device):
     latent = {"q_lora_rank": 128, "kv_lora_rank": 64, "qk_nope_head_dim": 48, "qk_rope_head_dim": 16, "v_head_dim": 64}
     indexer = {"index_topk": 512, "index_n_heads": 4, "index_head_dim": 32}
     config = latent | indexer | {"num_hidden_layers": 1, "num_key_value_heads": 4}
-    return _build(transformers.GlmMoeDsaForCausalLM, device, **config)
+    model = _build(transformers.GlmMoeDsaForCausalLM, device, **config)
+    model.model.layers[0].self_attn.indexer.requires_grad_(False)  # the loss does not reach it
+    return model
 
 
 def _agree(results):
     for result in filter(None, results.values()):
         harness.assert_same(result[:1], results["ours"][:1])
+
+
+def _beside_ours(times, name):
+    return f"{seconds(times[name])}, {times[name] / times['ours']:.2f}x"
 
 
 def _on_all_threads(step):
@@ -65,7 +71,7 @@ def hybrid(device, lengths):
         calls = {name: functools.partial(step, *recipes.batch(length, device)) for name, step in steps.items()}
         calls |= {"one rank": harness.alone(calls["one rank"]), "eager": harness.alone(_on_all_threads(calls["eager"]))}
         times = race(calls, _agree, is_warm=True)
-        others = (f"{seconds(times[name])}, {times[name] / times['ours']:.2f}x" for name in ("one rank", "eager"))
+        others = (_beside_ours(times, name) for name in ("one rank", "eager"))
         table.row(length, seconds(times["ours"]), *others)
     table.finish()
 
@@ -92,17 +98,16 @@ def sparse(device, lengths):
     steps["dense"] = mock.patch.object(pipeline, "PASSES", dense)(steps["dense"])  # `strict` gives it its own cache key
     for step in steps.values():
         step(*recipes.batch(SHORT, device))
-    table = Table("sparse", "tokens", "ours", "peak", "with squares", "peak")
+    table, calls = Table("sparse", "tokens", "ours", "peak", "with squares", "peak"), {}
     for length in lengths:
-        calls = {name: functools.partial(step, *recipes.batch(length, device)) for name, step in steps.items()}
-        calls = calls if length <= 16384 else {"ours": calls["ours"]}
-        times = race(calls, _agree, is_warm=True)
-        peaks = {name: f"{harness.peak_bytes(call, device)[1] / 2**20:.0f} MiB" for name, call in calls.items()}
-        theirs = (
-            (f"{seconds(times['dense'])}, {times['dense'] / times['ours']:.2f}x", peaks["dense"])
-            if "dense" in times
-            else "--"
-        )
+        names = steps if length <= LONGEST_SQUARE else ["ours"]
+        calls[length] = {name: functools.partial(steps[name], *recipes.batch(length, device)) for name in names}
+    all_times = [
+        race(each, _agree, is_warm=True) for each in calls.values()
+    ]  # first, since measuring peaks slows malloc
+    for (length, each), times in zip(calls.items(), all_times):
+        peaks = {name: f"{harness.peak_bytes(call, device)[1] / 2**20:.0f} MiB" for name, call in each.items()}
+        theirs = [_beside_ours(times, "dense"), peaks["dense"]] if "dense" in times else ["-", "-"]
         table.row(length, seconds(times["ours"]), peaks["ours"], *theirs)
     table.finish()
 

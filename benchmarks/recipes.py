@@ -31,7 +31,7 @@ def batch(length, device, is_packed=False):
 
 
 def _results(model, loss):
-    return [loss.detach(), *torch.autograd.grad(loss, list(model.parameters()))]
+    return [loss.detach(), *torch.autograd.grad(loss, [x for x in model.parameters() if x.requires_grad])]
 
 
 def _summed(tensors):

@@ -23,7 +23,8 @@ from cp_compile.passes.masks.lift import lift_masks
 from cp_compile.passes.masks.lists import list_keys
 from cp_compile.passes.memory.chunking import chunk_logits
 from cp_compile.passes.memory.heads import hoist_slices, postpone_logits
-from cp_compile.passes.memory.selection import tile_selections
+from cp_compile.passes.memory.selection import fold_batches, tile_selections
+from cp_compile.passes.nodes import all_nodes, name_of
 from cp_compile.passes.reports import report_fallbacks, report_skipped_attention, warn_if_sharding_stops
 from cp_compile.passes.sharding.boundaries import classify_outputs, keep_outputs_sharded, probed_outputs, return_shards
 from cp_compile.passes.sharding.canonical import canonicalize
@@ -63,6 +64,10 @@ def _is_parallel(job: Job) -> bool:
     return job.is_parallel
 
 
+def _selects(job: Job) -> bool:
+    return any(name_of(node) == "topk" for node in all_nodes(job.module))
+
+
 def _chunks_in_parallel(job: Job) -> bool:
     return job.is_parallel and job.settings.chunk_logits
 
@@ -87,7 +92,8 @@ PASSES = [
     Pass(DYNAMO, warn_if_sharding_stops, _has_peers),
     Pass(JOINT, lift_masks),
     Pass(JOINT, list_keys),
-    Pass(JOINT, tile_selections),
+    Pass(JOINT, fold_batches, _selects),
+    Pass(JOINT, tile_selections, _selects),
     Pass(JOINT, canonicalize, _has_peers),
     Pass(JOINT, index_random_numbers, _has_peers),
     Pass(JOINT, propagate, _has_peers),

@@ -14,19 +14,23 @@ from cp_compile.passes.nodes import RESHAPES, arguments, aten, downstream, is_te
 from cp_compile.passes.sharding.rules import rule_for
 
 #: Of the largest tensor of a tile, on a CPU and elsewhere.
-CPU_BYTES, DEVICE_BYTES = 8 << 20, 1 << 30
+CPU_BYTES, DEVICE_BYTES = 2 << 20, 1 << 30
+
+
+def _selections(graph: Graph) -> list[Node]:
+    return graph.find_nodes(op="call_function", target=aten.topk.default)
+
+
+def fold_batches(graph: Graph, job: Job) -> None:
+    scoring = upstream(graph, _selections(graph))
+    for node in filter(scoring.__contains__, graph.find_nodes(op="call_function", target=aten.bmm.default)):
+        _fold_batch(graph, node)
+    graph.eliminate_dead_code()
 
 
 def tile_selections(graph: Graph, job: Job) -> None:
-    selections = graph.find_nodes(op="call_function", target=aten.topk.default)
-    if not selections:
-        return
-    for node in sorted(upstream(graph, selections)):
-        if node.target is aten.bmm.default:
-            _fold_batch(graph, node)
-    graph.eliminate_dead_code()
     activations = downstream(graph, [node for node in graph.nodes if rule_for(node).is_costly])
-    for node in selections:
+    for node in _selections(graph):
         scores = value(node.args[0])
         is_by_row = scores.ndim > 1 and arguments(node)["dim"] in (-1, scores.ndim - 1)
         if is_by_row and job.sharding.is_long(scores.shape[-2]) and (tiles := Tiles(node)).compares(activations):
