@@ -154,6 +154,8 @@ def reshard(group: Group, local: Tensor, source: Shard, target: Shard) -> Tensor
     """Move to another layout of the same sequence, or to another dimension. Only entries that change owner travel."""
     if source.dim != target.dim:
         return _trade(group, local, source, target)
+    if source.outer != target.outer:
+        source, target = source.flattened(), target.flattened()
     me, pieces = group.rank, overlaps(source.layout, target.layout)
     result = local.new_empty(target.shape(local.shape, me))
     old, new = source.expose(local, source.layout.size(me)), target.expose(result, target.layout.size(me))

@@ -13,6 +13,8 @@ from cp_compile.eager.attention import ATTENTION_CASES
 from cp_compile.ir.convention import BoundaryShard
 from cp_compile.ir.layout import Layout, Shard
 from cp_compile.passes.nodes import aten
+from cp_compile.passes.sharding.builder import EagerBuilder
+from cp_compile.passes.sharding.canonical import crop
 from cp_compile.runtime.contents import Contents, Lineage
 from cp_compile.runtime.sharded import ShardedTensor, is_sharded, plain
 
@@ -59,9 +61,15 @@ def _select_backward(op: Any, grad: Tensor, sizes: Sequence[int], dim: int, inde
     return aten.slice_backward(grad.unsqueeze(dim), sizes, dim, index, index + 1, 1)
 
 
+def _cropped(op: Any, x: ShardedTensor, *args: Any) -> Any:
+    result = crop(EagerBuilder(x._contents.group), x, *args)
+    return NotImplemented if result is None else result
+
+
 SPECIAL_CASES: dict[Any, Callable[..., Any]] = {
     **ATTENTION_CASES,
     aten.index.Tensor: _by_mask,
+    aten.constant_pad_nd.default: _cropped,
     aten.select_backward.default: _select_backward,
     **{
         op.default: _new

@@ -66,8 +66,8 @@ def moved_bytes(node: Node, group: Group, evaluate: Evaluator) -> np.ndarray:
         counts += np.outer(held, taken)
         entry //= fake.shape[target.dim]
     elif node.target is ops.reshard:
-        for owner, taker, tokens in collectives.overlaps(layout, Shard.decode(named["target"]).layout):
-            counts[owner, taker] += tokens * source.outer
+        for owner, taker, tokens in collectives.overlaps(source.flattened().layout, target.flattened().layout):
+            counts[owner, taker] += tokens
     elif (index := evaluate(arguments(node)["index"])) is None:
         counts += len(named["index"]) // ranks**2
     else:

@@ -3,7 +3,7 @@
 from typing import NamedTuple, TypeGuard
 
 from cp_compile.ir.layout import Shard
-from cp_compile.ir.sizes import same
+from cp_compile.ir.sizes import as_sympy, same
 
 
 class Partial(NamedTuple):
@@ -23,7 +23,8 @@ def is_ordered_shard(placement: Placement) -> TypeGuard[Shard]:
 
 
 def can_reshard(a: Placement, b: Placement) -> bool:
-    """Whether one all-to-all leads from one to the other: they shard one sequence, or different dimensions."""
+    """Whether one all-to-all leads from one to the other."""
     if is_ordered_shard(a) and is_ordered_shard(b):
-        return a.dim != b.dim or same(a.outer, b.outer)
+        can_flatten = all(isinstance(as_sympy(x.outer), int) for x in (a, b))
+        return a.dim != b.dim or same(a.outer, b.outer) or can_flatten
     return isinstance(a, Shard) and a == b

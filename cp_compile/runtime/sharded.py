@@ -116,11 +116,10 @@ class ShardedTensor(LazyTensor):
         self._notice_writes()
         if not contents.is_materialized and held.stores_like(shard):
             return contents.data
-        if not self._is_sharded() or held.dim != shard.dim:
+        if not self._is_sharded():
             return shard.take(self._full(is_requested=timeout is None), contents.group.rank)
         meet(contents, contents.lineage, timeout)
-        source, target = (held, shard) if held.outer == shard.outer else (held.flattened(), shard.flattened())
-        return collectives.reshard(contents.group, contents.data, source, target)
+        return collectives.reshard(contents.group, contents.data, held, shard)
 
     def _full(self, is_requested: bool = False) -> Tensor:
         """Where the gather `is_requested` by name, a rank that is late is only slow."""

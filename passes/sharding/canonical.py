@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import guard_or_false
 
-from cp_compile.ir.sizes import dim_order, same, same_shape
+from cp_compile.ir.sizes import Size, dim_order, same, same_shape
 from cp_compile.passes.builder import Builder
 from cp_compile.passes.job import Job
 from cp_compile.passes.nodes import arguments, aten, is_dense, is_tensor, packet, value, values
@@ -56,15 +56,18 @@ def _normal(build: Builder, node: Node) -> Node | None:
     return build.cast(build(aten.mul.Tensor, radius, cosine), fake.dtype)
 
 
-def _crop(build: Builder, node: Node) -> Node | None:
-    """A negative pad, as in the gradient of a pad, is a slice."""
-    x, pad = node.args[0], values(node.args[1])
+def crop(build: Builder, x: Any, pad: Sequence[Size], fill: Any = 0) -> Any:
+    """A negative pad, as in the gradient of a pad, is a slice. None if there is none."""
     if not any(guard_or_false(width < 0) for width in pad):
         return None
     for dim, left, right in zip(itertools.count(-1, -1), pad[::2], pad[1::2]):
         if left < 0 or right < 0:
             x = build(aten.slice.Tensor, x, dim, max(-left, 0), value(x).shape[dim] + min(right, 0))
-    return build(node.target, x, [max(width, 0) for width in pad], arguments(node)["value"])
+    return build(aten.constant_pad_nd.default, x, [max(width, 0) for width in pad], fill)
+
+
+def _crop(build: Builder, node: Node) -> Node | None:
+    return crop(build, node.args[0], values(node.args[1]), arguments(node)["value"])
 
 
 def _masked_look_up(build: Builder, node: Node) -> Node:

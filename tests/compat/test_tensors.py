@@ -9,9 +9,10 @@ from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.flop_counter import FlopCounterMode
 
+from cp_compile import register_rule
 from cp_compile.compat import tensors
 from cp_compile.passes.sharding.rule import RULES
-from cp_compile.passes.sharding.rules.custom import EQUATIONS, register_rule
+from cp_compile.passes.sharding.rules.custom import EQUATIONS
 
 
 @torch.library.custom_op("compat_test::double", mutates_args=())

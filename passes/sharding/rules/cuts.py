@@ -138,11 +138,14 @@ def _cat(node: Node, offer: Offer, sharding: Sharding) -> OpStrategy | None:
     shard, parts = offer.shard, values(node.args[0])
     if not _is_along(node, offer):
         return along_dim(node, offer, sharding)
-    if not shard.is_plain or any(x.ndim != value(node).ndim for x in parts):
+    own = _as_one_sequence(shard)
+    if own is None or (offer.is_result and not shard.is_plain) or any(x.ndim != value(node).ndim for x in parts):
         return None
     stops = list(itertools.accumulate((x.shape[shard.dim] for x in parts), operator.add, initial=0))
-    layout = _joined_layout(offer, stops, stops[-1], sharding)
+    layout = _joined_layout(offer._replace(shard=Shard(shard.dim, own)), stops, stops[-1], sharding)
     operands = [Shard(shard.dim, layout.cut(start, stop)) for start, stop in itertools.pairwise(stops)]
+    if not offer.is_result:
+        operands[offer.slot] = shard  # which may be a flattened grid
     return OpStrategy(operands, [Shard(shard.dim, layout)])
 
 
