@@ -9,7 +9,7 @@ from cp_compile.passes.job import Job
 from cp_compile.passes.nodes import downstream, name_of, value
 from cp_compile.passes.reports import first_heavy_node
 
-#: The dimensions of each op's result that may be a sequence, the likeliest first. A picture's is its height, or else its width.
+#: The dimensions of each op's result that may be a sequence, the likeliest first.
 #: A convolution as large as its input embeds patches, which lie along the batch.
 _DIMS = {"embedding": (-2,), "conv1d": (-1, 0), "conv2d": (-2, -1, 0), "conv3d": (-2, -1, 0)}
 _DIMS |= {f"conv_transpose{count}d": _DIMS[f"conv{count}d"] for count in (1, 2, 3)}
