@@ -102,3 +102,9 @@ def recording_within_an_op() -> Iterator[None]:
         excluded = excluded.remove(key)
     with torch._C._ForceDispatchKeyGuard(torch._C._dispatch_tls_local_include_set(), excluded), torch.enable_grad():
         yield
+
+
+def are_saved_tensors_copied() -> bool:
+    """Whether hooks other than a checkpoint's take what autograd saves, as to offload it."""
+    hooks: Any = torch._C._autograd._top_saved_tensors_default_hooks(True)
+    return hooks is not None and getattr(hooks[0], "__module__", None) != "torch.utils.checkpoint"

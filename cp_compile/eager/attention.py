@@ -10,19 +10,20 @@ from cp_compile.attention.digest import digest
 from cp_compile.attention.ops import attention, attention_backward, mask_operands
 from cp_compile.comm.agreement import fingerprint
 from cp_compile.comm.mesh import find_group
-from cp_compile.compat.autograd import next_node
+from cp_compile.compat.autograd import are_saved_tensors_copied, next_node
 from cp_compile.compat.distributed import resolve_process_group
 from cp_compile.compat.tensors import schema_of
 from cp_compile.ir import expr
 from cp_compile.ir.expr import KV, B, H, Q, apply
 from cp_compile.ir.layout import MIN_TOKENS_PER_RANK, Layout, Shard
+from cp_compile.ir.sizes import dim_order
 from cp_compile.ir.spec import Spec
 from cp_compile.kernels.accumulator import statistics_dtype
 from cp_compile.kernels.choice import sdpa_backends
 from cp_compile.passes.nodes import aten
 from cp_compile.runtime.contents import Contents, Lineage
 from cp_compile.runtime.provenance import provenance
-from cp_compile.runtime.sharded import ShardedTensor, is_sharded, local_under, meet, plain
+from cp_compile.runtime.sharded import ShardedTensor, in_order_of, is_sharded, local_under, meet, plain
 
 _TOKENS = 2
 _KERNELS = ("flash_attention_for_cpu", "flash_attention", "efficient_attention", "cudnn_attention")
@@ -67,8 +68,9 @@ class _Call:
         wrapped: list[ShardedTensor] = []
         for local, shard in zip(results, shards):
             lineage = Lineage(hash((self._lineage.history, len(wrapped))))
+            like = torch.empty_permuted(shard.shape(local.shape, None), dim_order(local), device="meta")
             wrapped.append(
-                ShardedTensor(Contents.derived(self._like, local, shard, lineage), shard.shape(local.shape, None))
+                ShardedTensor(Contents.derived(self._like, local, shard, lineage), like.shape, like.stride())
             )
         return wrapped
 
@@ -87,10 +89,16 @@ def _forward(op: Any, *args: Any, **kwargs: Any) -> Any:
     is_learned = getattr(named.get("attn_bias"), "requires_grad", False)
     if is_learned or min(lengths) < MIN_TOKENS_PER_RANK * q._contents.group.size:
         return NotImplemented
+    if named["is_causal"] and len(lengths) > 1:  # the ops differ in the corner from which they count
+        return NotImplemented
+    if are_saved_tensors_copied():  # the backward pass knows this call by its sharded lse
+        return NotImplemented
     provenance().sharded_attention.append(next_node() - 1)
     call = _Call(op, named, q)
     others = [q._contents.like.new_empty(0) if x.type == torch.TensorType.get() else 0 for x in schema_of(op).returns]
-    return *call.wrap(attention(*call.args)[:2], [call.queries] * 2), *others[2:]
+    out, lse, *_ = attention(*call.args)
+    out = out if "efficient" in op.name() else in_order_of(q, out)
+    return *call.wrap([out, lse], [call.queries] * 2), *others[2:]
 
 
 def _backward(op: Any, *args: Any, **kwargs: Any) -> Any:

@@ -29,7 +29,7 @@ class Tokens(NamedTuple):
 
 def recur(tokens: Tokens, state: Tensor) -> tuple[Tensor, Tensor]:
     """The outputs and the last state, which is ``(batch, heads, key width, value width)``."""
-    return (_with_fla if can_use_fla(tokens.v) else _by_chunks)(tokens, state)
+    return (_with_fla if tokens.beta is not None and can_use_fla(tokens.v) else _by_chunks)(tokens, state)
 
 
 def can_use_fla(v: Tensor) -> bool:
@@ -37,14 +37,13 @@ def can_use_fla(v: Tensor) -> bool:
 
 
 def _with_fla(tokens: Tokens, state: Tensor) -> tuple[Tensor, Tensor]:
-    """flash-linear-attention's kernels."""
+    """flash-linear-attention's kernels for the delta rule."""
     from fla import ops
 
     q, k, v, g, beta = tokens
+    assert beta is not None
     q, k = (x.repeat_interleave(v.shape[2] // x.shape[2], 2) for x in (q, k))
     options = {"scale": 1.0, "initial_state": state, "output_final_state": True}
-    if beta is None:
-        return ops.chunk_simple_gla(q, k, v, g=g.squeeze(3), **options)
     kernel = ops.chunk_gated_delta_rule if g.shape[3] == 1 else ops.chunk_kda
     return kernel(q, k, v, g=g.squeeze(3), beta=beta.squeeze(3), **options)
 

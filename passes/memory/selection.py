@@ -41,7 +41,7 @@ def tile_selections(graph: Graph, job: Job) -> None:
 def _fold_batch(graph: Graph, product: Node) -> None:
     """``matmul`` broadcasts the keys to each query. One product of all the queries' rows needs no such copy."""
     left, expanded = product.args
-    while packet(expanded) in (*RESHAPES, aten.clone):
+    while packet(expanded) in (*RESHAPES, aten.clone) and expanded.target is not aten.view.dtype:
         expanded = expanded.args[0]
     if packet(expanded) is not aten.expand or not same_shape(
         value(expanded).shape[-2:], value(product.args[1]).shape[1:]

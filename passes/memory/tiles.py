@@ -36,7 +36,7 @@ class Tiles:
 
     def _adopt(self, node: Node, shard: Shard) -> bool:
         strategy = answer(rule_for(node), node, Offer(shard, 0, is_result=True), self.sharding)
-        if not strategy or strategy.communicates or strategy.results[0] != shard:
+        if not strategy or node.target is aten.view.dtype or strategy.communicates or strategy.results[0] != shard:
             return False
         if (strategy.emit and packet(node) not in RESHAPES) or not all(map(self.growth, strategy.shards)):
             return False

@@ -45,6 +45,8 @@ class Rule:
     #: It only rearranges or casts its operand.
     only_moves: bool = False
     reads_values: bool = True
+    #: Its kernel may refuse an empty tensor, so every rank must have a part.
+    needs_entries: bool = False
     #: The caller gets to see its operand, so that has to be gathered in any case.
     exposes_operand: bool = False
 
@@ -71,6 +73,8 @@ def rule(*ops: Any, **fields: Any) -> Callable[[Follow], Follow]:
 
 def answer(rule: Rule, node: Node, offer: Offer, sharding: Sharding) -> OpStrategy | None:
     """A rule that fails counts as no rule. Rules see global values, so it fails on all ranks."""
+    if rule.needs_entries and sharding.has_empty_shard(offer.shard.layout):
+        return None
     try:
         return rule.follow(node, offer, sharding) if rule.follow else None
     except RuleError:

@@ -6,9 +6,10 @@ import torch
 from oracle import cp
 from ranks import group
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils.checkpoint import checkpoint
 
 import cp_compile
-from cp_compile.compat.autograd import recording_within_an_op
+from cp_compile.compat.autograd import are_saved_tensors_copied, recording_within_an_op
 from cp_compile.compat.substitution import whenever_traced
 from cp_compile.compat.tensors import products_with_rows
 from cp_compile.integrations.libraries.substitution import substitute
@@ -83,3 +84,11 @@ def test_autograd_can_record_within_an_op():
 def test_products_with_rows():
     x, table, index = torch.randn(3, 4), torch.randn(7, 4), torch.randint(7, (3, 5), dtype=torch.int32)
     torch.testing.assert_close(products_with_rows(x, table, index), (table[index] @ x[..., None])[..., 0])
+
+
+def test_hooks_on_saved_tensors_are_told_from_a_checkpoints():
+    seen = []
+    checkpoint(lambda x: seen.append(are_saved_tensors_copied()), torch.ones(1), use_reentrant=False)
+    with torch.autograd.graph.save_on_cpu():
+        seen.append(are_saved_tensors_copied())
+    assert seen == [False, True] and not are_saved_tensors_copied()

@@ -214,7 +214,9 @@ def _eager_attention(kind):
 
     def program(q, k, v, shard=lambda x, dim: x):
         k, v = (shard(x, 2) if kind == "causal" else x for x in (k, v))
-        return F.scaled_dot_product_attention(shard(q, 2).sin(), k * 2, v, enable_gqa=True, **options)[:, :, 1:]
+        return F.scaled_dot_product_attention(shard(q, 2).sin(), k * 2, v, enable_gqa=True, **options).view(8, 45, 8)[
+            :, 1:
+        ]
 
     with recording() as record:
         actual = results(functools.partial(program, shard=cp_compile.shard), (q, k, v))

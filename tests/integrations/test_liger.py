@@ -12,15 +12,20 @@ import cp_compile
 
 LENGTH, WIDTH = 18, 8
 TARGET = torch.tensor([1, 5, -100] * (2 * LENGTH // 3))
+TABLES = torch.arange(8.0 * LENGTH).view(2, 1, LENGTH, 4).sin()
 CALLS = {
     "Gemma's norm": lambda ops, x, w: ops.LigerRMSNormFunction.apply(x, w[0], 1e-3, 1.0, "gemma", False),
     "a norm with a residual": lambda ops, x, w: ops.LigerFusedAddRMSNormFunction.apply(x, x.sin(), w[0], 1e-3),
     "layer norm": lambda ops, x, w: ops.LigerLayerNormFunction.apply(x, w[0], w[1], 1e-3),
     "GeGLU": lambda ops, x, w: ops.LigerGELUMulFunction.apply(x @ w, x.cos()),
     "scaled SwiGLU": lambda ops, x, w: ops.LigerSiLUMulFunction.apply(x @ w, x.cos(), 0.5, 3.0),
-    "partial RoPE": lambda ops, x, w: ops.LigerRopeFunction.apply(
-        (x @ w)[:, None], x.cos()[:, None], *torch.arange(8.0 * LENGTH).view(2, 1, LENGTH, 4).sin()
-    ),
+    "partial RoPE": lambda ops, x, w: ops.LigerRopeFunction.apply((x @ w)[:, None], x.cos()[:, None], *TABLES),
+    "views of the results": lambda ops, x, w: [
+        ops.LigerRMSNormFunction.apply(x.transpose(0, 1), w[0], 1e-3).view(-1),
+        ops.LigerRopeFunction.apply(*(x.view(2, -1, 2, 4).transpose(1, 2) * n for n in (2, 3)), *TABLES)[0]
+        .transpose(1, 2)
+        .view(-1),
+    ],
     "a capped, smoothed loss": lambda ops, x, w: ops.LigerFusedLinearCrossEntropyFunction.apply(
         x.flatten(0, 1), w, TARGET, w[0], None, -100, 0.0, 0.1, "sum", 2.0, False, None, False, True, True
     ),

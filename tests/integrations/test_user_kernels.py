@@ -102,6 +102,19 @@ def test_a_halo_and_the_true_ends_of_the_sequence(pool):
     pool.run(3, _halo)
 
 
+def _expanded():
+    def add(x, table):
+        assert table.stride(-1) == 1
+        return x + table
+
+    cp_compile.register_rule(add, "b s _, b s _ -> b s _")
+    _check(lambda x, w: add(x, x[0].sin().expand_as(x)))
+
+
+def test_an_expanded_argument_keeps_its_innermost_dimension(pool):
+    pool.run(2, _expanded)
+
+
 def _causal_conv1d():
     convolve, document = load(CausalConv1d).causal_conv1d_fn, (torch.arange(LENGTH) // 13).repeat(2, 1).int()
     _check(lambda x, w: convolve(x.mT, w, w[:, 0], document, activation="silu").mT)

@@ -153,3 +153,16 @@ def _one_row_through_an_rnn():
 
 def test_a_loop_with_nothing_to_trade_gathers_once_and_says_so(pool):
     pool.run(2, _one_row_through_an_rnn)
+
+
+def _on_one_ranks_tokens():
+    def program(x):
+        first = attend(x)[:, :4]
+        return F.avg_pool1d(first, 2), torch.fft.rfft(first).abs()
+
+    args = [torch.randn(2, LENGTH, WIDTH, requires_grad=True)]
+    assert_close(results(cp(program), args), results(program, args))
+
+
+def test_kernels_that_refuse_an_empty_shard_get_none(pool):
+    pool.run(2, _on_one_ranks_tokens)

@@ -14,33 +14,38 @@ from cp_compile.integrations.libraries.substitution import Function, matching
 _IGNORED = ("in_place", "row_mode", "accum_dtype", "ce_impl", "ce_mode", "chunk_mem_const", "position_ids")
 
 
+def _stored(result: Tensor, like: Tensor) -> Tensor:
+    """As a kernel leaves it."""
+    return result.to(like.dtype).contiguous()
+
+
 def _rms_norm(x: Tensor, weight: Tensor | None, eps: float, /, offset: float, casting_mode: Any) -> Any:
     if casting_mode not in ("llama", "gemma", "none"):
         return NotImplemented
     exact = x if casting_mode == "none" else x.float()
     normed = exact * torch.rsqrt(exact.square().mean(-1, keepdim=True) + eps)
     if weight is None:
-        return normed.to(x.dtype)
+        return _stored(normed, x)
     scaled = normed * (offset + weight.float()) if casting_mode == "gemma" else normed.to(x.dtype) * (offset + weight)
-    return scaled.to(x.dtype)
+    return _stored(scaled, x)
 
 
 def _add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor, eps: float, /, offset: float, casting_mode: Any) -> Any:
-    total = (x + residual).to(x.dtype)
+    total = _stored(x + residual, x)
     normed = _rms_norm(total, weight, eps, offset, casting_mode)
     return normed if normed is NotImplemented else (normed, total)
 
 
 def _layer_norm(x: Tensor, weight: Tensor, bias: Tensor, eps: float, /) -> Tensor:
-    return F.layer_norm(x.float(), x.shape[-1:], weight.float(), bias.float(), eps).to(x.dtype)
+    return _stored(F.layer_norm(x.float(), x.shape[-1:], weight.float(), bias.float(), eps), x)
 
 
 def _swiglu(a: Tensor, b: Tensor, /, gate_multiplier: float = 1.0, down_multiplier: float = 1.0) -> Tensor:
-    return (F.silu(a.float() * gate_multiplier).to(b.dtype) * b * down_multiplier).to(a.dtype)
+    return _stored(F.silu(a.float() * gate_multiplier).to(b.dtype) * b * down_multiplier, a)
 
 
 def _geglu(a: Tensor, b: Tensor, /) -> Tensor:
-    return (F.gelu(a.float(), approximate="tanh").to(b.dtype) * b).to(a.dtype)
+    return _stored(F.gelu(a.float(), approximate="tanh").to(b.dtype) * b, a)
 
 
 def _rope(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, /, rotary_dim: int | None = None) -> Any:
@@ -52,7 +57,8 @@ def _rope(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, /, rotary_dim: int | N
 
     def rotated(x: Tensor) -> Tensor:
         first, second, rest = x[..., : width // 2], x[..., width // 2 : width], x[..., width:]
-        return torch.cat([first * cos - second * sin, second * cos + first * sin, rest], -1).to(x.dtype)
+        joined = torch.cat([first * cos - second * sin, second * cos + first * sin, rest], -1)
+        return _stored(joined.transpose(1, 2), x).transpose(1, 2)
 
     return rotated(q), rotated(k)
 

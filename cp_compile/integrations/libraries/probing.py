@@ -88,7 +88,8 @@ def _type_of(x: Tensor, term: str, described: Description) -> TensorType:
     if len(labels) != x.ndim:
         described.refuse(f"the term {term.strip()!r} does not fit a tensor of shape {tuple(map(hint, x.shape))}.")
     sizes = [int(size) if label is None else None for label, size in zip(labels, x.shape)]
-    return TensorType(labels, sizes, x.dtype, dim_order(x))
+    order = sorted(dim_order(x), key=lambda dim: hint(x.stride(dim)) > 0)  # a broadcast goes outermost
+    return TensorType(labels, sizes, x.dtype, order)
 
 
 def _check_sizes(described: Description, tensors: Sequence[Tensor], kinds: Sequence[TensorType]) -> None:

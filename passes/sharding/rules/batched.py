@@ -41,18 +41,20 @@ def _linear_algebra(node: Node, named: dict[str, Any]) -> Factors | None:
     return None if others or any(x.shape == (0,) for x in results) else _leading(node, ndim - 2)
 
 
-@factors(*_SPATIAL)
+@factors(*_SPATIAL, needs_entries=True)
 def _spatial(node: Node, named: dict[str, Any]) -> Factors:
     return _leading(node, results_of(node)[0].ndim - _SPATIAL[node.target.overloadpacket])
 
 
-@factors("prims::_low_memory_max_pool_with_offsets", "prims::_low_memory_max_pool_offsets_to_indices")
+@factors(
+    "prims::_low_memory_max_pool_with_offsets", "prims::_low_memory_max_pool_offsets_to_indices", needs_entries=True
+)
 def _max_pool_by_offsets(node: Node, named: dict[str, Any]) -> Factors:
     """Inductor's form of max pooling."""
     return _leading(node, results_of(node)[0].ndim - len(named["kernel_size"]))
 
 
-@factors(aten._fft_r2c, aten._fft_c2r, aten._fft_c2c)
+@factors(aten._fft_r2c, aten._fft_c2r, aten._fft_c2c, needs_entries=True)
 def _fourier(node: Node, named: dict[str, Any]) -> Factors:
     labels = dims_except(node, named["dim"])
     return Factors([labels], [labels])

@@ -13,7 +13,7 @@ from cp_compile.passes.sharding.halos import Halo
 from cp_compile.passes.sharding.rule import Offer, rule
 
 
-@rule(opaque.name(), opaque_backward.name())
+@rule(opaque.name(), opaque_backward.name(), needs_entries=True)
 def _opaque(node: Node, offer: Offer, sharding: Sharding) -> OpStrategy | None:
     named = arguments(node)
     call = call_named(named["key"])
@@ -26,8 +26,6 @@ def _opaque(node: Node, offer: Offer, sharding: Sharding) -> OpStrategy | None:
     if str(label).startswith("_"):  # whole, but of any size
         return None
     strategy = Factors(labels[: len(operands)], labels[len(operands) :], SUM).strategy(offer, sharding)
-    if strategy and sharding.has_empty_shard(offer.shard.layout):
-        return None
     return _with_halo(node, strategy, *call.halo[str(label)]) if strategy and label in call.halo else strategy
 
 
