@@ -71,7 +71,10 @@ def _scatter(load: Expr, named: dict[str, Node]) -> _Scatter | None:
     if node.target not in (aten.scatter.value, aten.scatter.src) or len(load.args) < 2:
         return None
     (base, dim, index, source), (*lead, row, column) = node.args, load.args
-    offset = ZERO if column is KV else column.args[1] if column.op == "sub" and column.args[0] is KV else KV
+    is_shifted = column.op == "sub" and column.args[0] is KV
+    if not (is_shifted or column is KV):
+        return None
+    offset = column.args[1] if is_shifted else ZERO
     fill, written = _constant(base, load), _constant(source, load)
     is_by_row = dim in (-1, len(lead) + 1) and same_shape(value(index).shape[:-1], value(node).shape[:-1])
     is_whole = row is Q and same(value(index).shape[-2], value(named["q"]).shape[2])
@@ -94,19 +97,18 @@ def _batch_and_groups(load: Expr, index: Node, named: dict[str, Node]) -> tuple[
 
 def _is_a_list(found: _Scatter, score: Expr, named: dict[str, Node]) -> bool:
     """Whether the listed keys are hidden without it, and the two parts can be merged by their lse."""
-    operands = named["operands"]
-    reads_square = [load for load in expr.loads(found.in_range(score, found.written)) if expr.is_square(load)]
     if found.is_read_out_of_range(score) or sum(load.value == found.load.value for load in expr.loads(score)) > 1:
         return False
-    if any(expr.is_square(*x.args) and view_source(operands[x.value]).op != "placeholder" for x in reads_square):
-        return False  # a square remains in any case
-    rest, listed = (
-        masking.split(_with(score, {found.load: found.fill})),
-        masking.split(found.in_range(score, found.written)),
-    )
     if masking.split(found.in_range(score, found.fill)).visible is not FALSE:
         return False
-    if rest.allowed is not FALSE and listed.visible is not (listed.allowed if rest.allowed is rest.visible else TRUE):
+    of_listed = found.in_range(score, found.written)
+    squares = [named["operands"][load.value] for load in expr.loads(of_listed) if expr.is_square(load)]
+    if any(view_source(x).op != "placeholder" for x in squares):
+        return False  # the graph builds a square in any case
+    listed, rest = masking.split(of_listed), masking.split(_with(score, {found.load: found.fill}))
+    # The lse of a row that is soft-masked throughout is too large to merge.
+    must_be_visible = listed.allowed if rest.allowed is rest.visible else TRUE
+    if rest.allowed is not FALSE and listed.visible is not must_be_visible:
         return False
     return not guard_or_false(value(named["k"]).shape[2] <= value(found.index).shape[-1])
 
@@ -126,12 +128,8 @@ def _listed(build: Builder, found: _Scatter, spec: Spec, named: dict[str, Node])
         by_group = apply("floordiv", H, int(value(named["q"]).shape[1] // shape[1]))
         place = [ZERO if same(size, 1) else i for size, i in zip(shape, (B, by_group, Q))]
         operands[found.load.value] = has_keys
-        rest = apply(
-            "where",
-            apply("and", expr.load(found.load.value, place, torch.bool), apply("not", parts.visible)),
-            hidden,
-            rest,
-        )
+        is_outweighed = apply("and", expr.load(found.load.value, place, torch.bool), apply("not", parts.visible))
+        rest = apply("where", is_outweighed, hidden, rest)
     spec = dataclasses.replace(spec, score=rest, listed=found.in_range(spec.score, found.written))
     return {"operands": [*operands, index], "spec": spec.to_text()}
 

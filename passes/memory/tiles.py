@@ -102,12 +102,9 @@ class TileGraph:
         return self._copies[as_sympy(x)]
 
     def _shape(self, fake: torch.Tensor, shard: Shard) -> list[Any]:
-        shape = list(
-            map(
-                self._argument,
-                [*fake.shape[: shard.dim], shard.outer * self._tiles.growth(shard), *fake.shape[shard.dim + 1 :]],
-            )
-        )
+        of_one_query = list(fake.shape)
+        of_one_query[shard.dim] = shard.outer * self._tiles.growth(shard)
+        shape = list(map(self._argument, of_one_query))
         shape[shard.dim] = self._call(operator.mul, shape[shard.dim], self._count)
         return shape
 
@@ -123,19 +120,13 @@ class TileGraph:
 
     def _by_rows(self, x: Node, shard: Shard) -> Node:
         build, length, shape = self._build, self._tiles.length, value(x).shape
-        before, after = (
-            math.prod(shape[: shard.dim]) * shard.outer,
-            math.prod(shape[shard.dim + 1 :]) * self._tiles.growth(shard),
-        )
-        matrix = build.reshape(
-            build(aten.permute.default, build.reshape(x, [before, length, after]), [1, 0, 2]), [length, before * after]
-        )
-        tile = self._call(
-            aten.reshape.default, self._input(self.rows, matrix), [self._count, *map(self._argument, (before, after))]
-        )
-        return self._call(
-            aten.reshape.default, self._call(aten.permute.default, tile, [1, 0, 2]), self._shape(value(x), shard)
-        )
+        before = math.prod(shape[: shard.dim]) * shard.outer
+        after = math.prod(shape[shard.dim + 1 :]) * self._tiles.growth(shard)
+        by_query = build(aten.permute.default, build.reshape(x, [before, length, after]), [1, 0, 2])
+        rows = self._input(self.rows, build.reshape(by_query, [length, before * after]))
+        tile = self._call(aten.reshape.default, rows, [self._count, self._argument(before), self._argument(after)])
+        restored = self._call(aten.permute.default, tile, [1, 0, 2])
+        return self._call(aten.reshape.default, restored, self._shape(value(x), shard))
 
     def _node(self, node: Node) -> Node:
         sharding = self._tiles.sharding

@@ -35,6 +35,8 @@ _CUTS = (aten.select, aten.slice, aten.split, aten.split_with_sizes)
 _LOOP = 4
 #: A trade that leaves more of its values to be moved has stopped within a loop, and would communicate at each step.
 _MOST_LOOSE_ENDS = 6
+#: That of a size which changes from call to call, as a share of the best.
+_EVENNESS = 0.9
 
 #: The strategy to which each op is pinned. With None it runs replicated.
 Trades = dict[Node, OpStrategy | None]
@@ -84,11 +86,8 @@ class _Search:
                 continue  # the gradient of a table
             for x in tensor_operands(node):
                 is_activation = value(x).is_floating_point() and sharding.is_anchored(x) and not sharding.is_traded(x)
-                if (
-                    is_activation
-                    and sharding.is_whole(sharding.placement(x))
-                    and 2 * size_in_bytes(node) > size_in_bytes(x)
-                ):
+                is_kept = 2 * size_in_bytes(node) > size_in_bytes(x)
+                if is_activation and is_kept and sharding.is_whole(sharding.placement(x)):
                     yield node, x
 
     def stretch(self, starts: Collection[Node]) -> set[Node]:
@@ -135,7 +134,7 @@ class _Search:
             layout = Layout.contiguous(size, sharding.group.size)
             trade = self._flood(node, Offer(Shard(dim, layout), tensor_operands(node).index(operand)), stretch)
             largest = max(nominal(layout.size(rank)) for rank in range(sharding.group.size))
-            evenness = nominal(size) / largest if isinstance(as_sympy(size), int) else sharding.group.size * 0.9
+            evenness = nominal(size) / largest if isinstance(as_sympy(size), int) else sharding.group.size * _EVENNESS
             worth = len(stretch.intersection(trade.strategies)) * evenness
             if worth > most and self._loose_ends(trade, stretch) <= _MOST_LOOSE_ENDS:
                 best, most = trade.strategies, worth
@@ -145,11 +144,8 @@ class _Search:
         """How many of the traded values an op of the stretch reads in another placement."""
         tensors = {x for node in stretch.intersection(trade.strategies) for x in _tensors_of(node)}
         sharded = {x for x in tensors if isinstance(trade.placement(x), Shard)}
-        reads = (
-            read
-            for node in {user for x in sharded for user in x.users} & stretch
-            for read in trade.operand_placements(node)
-        )
+        readers = {user for x in sharded for user in x.users} & stretch
+        reads = (read for node in readers for read in trade.operand_placements(node))
         ends = {x for x, wanted in reads if x in sharded and wanted != trade.placement(x)}
         return sum(not self._sharding.sequences_in(value(x)) for x in ends)
 
