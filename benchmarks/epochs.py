@@ -35,6 +35,13 @@ def step(model, batch):
     return [cp_compile.full(first).detach()] + ([torch.cat([x.flatten() for x in grads])] if grads else [])
 
 
+def _copy_in_float64(model):
+    model = copy.deepcopy(model).double()
+    if hasattr(model, "set_experts_implementation"):
+        model.set_experts_implementation("eager")  # the grouped product has no float64
+    return model
+
+
 def _in_float64(x):
     return x.double() if x.is_floating_point() else x
 
@@ -65,7 +72,7 @@ def epoch(build, group, compiler="eager", sizes=TRAINING, evaluates=True):
         found = measured_step(batch)
         errors.append(harness.error(found, expected := step(model, batch)))
         if errors[-1] > MOST_ERROR:
-            exact = step(copy.deepcopy(model).double(), tree_map_only(torch.Tensor, _in_float64, batch))
+            exact = step(_copy_in_float64(model), tree_map_only(torch.Tensor, _in_float64, batch))
             roundings.append(harness.error(found, exact) / harness.error(expected, exact))
         trained = [x for x in model.parameters() if x.requires_grad]
         for x, grad in zip(trained, found[1].split([x.numel() for x in trained])):

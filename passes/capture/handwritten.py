@@ -197,6 +197,8 @@ def _capture(site: Site, second: Product, side: int, weights: Weights) -> bool:
     logits, reader = _logits(weights.softmax)
     sink = None
     if weights.has_sink:
+        while name_of(logits) in _CONVERSIONS and is_pristine(logits) and value(logits).dtype.itemsize >= 4:
+            logits = logits.args[0]  # scores stay in float32 in any case
         reader, parts = logits, logits.args[0] if name_of(logits) in ("cat", "concat") else ()
         if not isinstance(parts, list | tuple) or len(parts) != 2 or not is_pristine(logits):
             return False

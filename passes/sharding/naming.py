@@ -3,11 +3,13 @@
 from torch.fx import Graph, Node
 
 from cp_compile import ops
+from cp_compile.attention.ops import attention
 from cp_compile.passes.builder import Builder
 from cp_compile.passes.capture.site import is_plain
 from cp_compile.passes.job import Job
-from cp_compile.passes.nodes import downstream, name_of, value
+from cp_compile.passes.nodes import all_nodes, downstream, name_of, value
 from cp_compile.passes.reports import first_heavy_node
+from cp_compile.recurrence.ops import recurrence
 
 #: The dimensions of each op's result that may be a sequence, the likeliest first.
 #: A convolution as large as its input embeds patches, which lie along the batch.
@@ -19,7 +21,7 @@ _ALONG = {"cumsum": 1, "cumprod": 1, "logcumsumexp": 1, "fft_fft": 2, "fft_rfft"
 
 def name_sequence(graph: Graph, job: Job) -> None:
     """At each op that has a long one, unless it follows another such op. Any choice gives the right result."""
-    if job.is_parallel or not first_heavy_node(job.module):
+    if _is_named(job) or not first_heavy_node(job.module):
         return
     reached: set[Node] = set()
     for node in list(graph.nodes):
@@ -31,7 +33,15 @@ def name_sequence(graph: Graph, job: Job) -> None:
                     named = build(ops.sequence_axis, x, dim % value(x).ndim)
                 for reader in readers:
                     reader.replace_input_with(x, named)
-    job.is_parallel = bool(reached)
+    job.is_parallel |= bool(reached)
+
+
+def _is_named(job: Job) -> bool:
+    """Attention over a few entries, such as a token's earlier layers, names none."""
+    nodes = all_nodes(job.module)
+    lengths = [value(x).shape[2] for node in nodes if node.target is attention for x in node.args[:2]]
+    has_marker = any(node.target in (ops.from_local, ops.sequence_axis, recurrence) for node in nodes)
+    return has_marker or any(map(job.sharding.is_long, lengths))
 
 
 def _candidates(node: Node) -> list[tuple[Node, int]]:

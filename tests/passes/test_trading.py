@@ -55,6 +55,11 @@ def solved_by_chunks(x, w):
     return torch.linalg.solve_triangular(chunks @ chunks.mT / 8, chunks, upper=False, unitriangular=True).flatten(1, 2)
 
 
+def over_depth(x, w):
+    layers = torch.stack([x, x @ w, x.sin()], 2)
+    return ((x[:, :, None] @ layers.mT).softmax(-1) @ layers)[:, :, 0]
+
+
 def transposed(x, w, **options):
     return F.conv_transpose1d(x.mT, torch.stack([w, w.T, w.sin(), -w, w], -1), w[0], **options).mT
 
@@ -64,6 +69,7 @@ def upsampled(x, w, mode):
 
 
 MIXERS = {
+    "attention over depth": over_depth,
     "FFT": long_convolution,
     "scan": gated_scan,
     "RNN": rnn,
@@ -129,10 +135,13 @@ def _without_attention(name):
     def language(x, w):
         return gated_scan(F.embedding(torch.arange(LENGTH)[None] % WIDTH, w) + x, w) @ w
 
+    def depth(x, w):
+        return over_depth(F.conv1d(x.mT, w[..., None]).mT, w) @ w
+
     _check(locals()[name], [(1, LENGTH, WIDTH)])
 
 
-@pytest.mark.parametrize("name", ["convolutions", "spectral", "language"])
+@pytest.mark.parametrize("name", ["convolutions", "spectral", "language", "depth"])
 def test_a_program_with_no_attention_is_sharded(pool, name):
     pool.run(2, _without_attention, name)
 

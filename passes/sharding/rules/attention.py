@@ -38,13 +38,7 @@ class AttentionSharding:
         spec, (q_length, kv_length) = Spec.from_text(named["spec"]), (value(named[x]).shape[2] for x in "qk")
         shards = {x: shard for x in "qkv" if isinstance(shard := sharding.placement(named[x]), Shard)}
         for shard in shards.values():
-            # A sequence folded into the batch, as in windowed attention, needs no communication.
-            if (
-                shard.dim == 0
-                and shard.is_ordered
-                and "b" not in spec.score.variables
-                and not (spec.dropout or spec.listed)
-            ):
+            if _is_folded(shard, spec, named):
                 return AttentionSharding(shard, shard, {})
         layouts: dict[str, Layout] = {x: s.layout for x, s in shards.items() if s.dim == _TOKENS and s.is_plain}
         q, kv = layouts.get("q"), layouts.get("k") or layouts.get("v")
@@ -85,7 +79,7 @@ class AttentionSharding:
 
         def emit(build: Builder, local: list[Node]) -> Node:
             args = dict(zip(named, with_operands(node, local)[0]))
-            if not (self.q and self.q.dim == 0):
+            if not (self.q and self.q.dim < _TOKENS):
                 args["q_layout"], args["kv_layout"] = (x.layout.encode() if x else [] for x in (self.q, self.kv))
                 args["group"], args["spec"] = (sharding.group.name, self._spec(Spec.from_text(named["spec"])).to_text())
             return build(node.target, *args.values())
@@ -101,6 +95,14 @@ class AttentionSharding:
         read = {load.value for load in expr.loads(spec.score)}  # the lists of keys are not
         moving = tuple(number for number in self.rows if number in read)
         return dataclasses.replace(spec, score=expr.rewrite(spec.score, by_row), row_operands=moving)
+
+
+def _is_folded(shard: Shard, spec: Spec, named: dict[str, Node]) -> bool:
+    """A sequence in the batch or the heads, as in attention within windows or over depth, needs no communication."""
+    if shard.dim >= _TOKENS or not shard.is_ordered or spec.dropout or spec.listed:
+        return False
+    is_shared = not same(*(value(named[x]).shape[shard.dim] for x in "qk"))
+    return not is_shared and "bh"[shard.dim] not in spec.score.variables
 
 
 def _dense_operands(spec: Spec, operands: list[Node], q_length: object) -> dict[int, int]:
