@@ -42,7 +42,7 @@ def test_one_process_needs_no_group_and_takes_inductor_options():
 
 def sorts_the_sequence(q, k, v):
     out = F.scaled_dot_product_attention(q, k, v)
-    out = out.sort(dim=2).values
+    out = out.flatten().sort().values.view_as(out)
     return F.scaled_dot_product_attention(out, k, v)
 
 
@@ -58,7 +58,7 @@ def _fallback():
 
 def test_a_fallback_is_right_and_reported_once_with_its_line(pool):
     error, warning = pool.run(2, _fallback)[0]
-    place = f"test_backend.py:{inspect.getsourcelines(sorts_the_sequence)[1] + 2} (out = out.sort(dim=2).values)"
+    place = f"test_backend.py:{inspect.getsourcelines(sorts_the_sequence)[1] + 2} (out = out.flatten().sort().values.view_as(out))"
     assert place in error and place in warning
 
 

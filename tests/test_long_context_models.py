@@ -26,7 +26,9 @@ def assert_sharded(outcomes):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("family", ["qwen3_5_text", "bamba", exhaustive("kimi_linear"), exhaustive("mamba2")])
+@pytest.mark.parametrize(
+    "family", ["qwen3_5_text", exhaustive("bamba"), exhaustive("kimi_linear"), exhaustive("mamba2")]
+)
 def test_a_recurrence_compiles_once_for_all_lengths(pool, family):
     outcomes = pool.run(2, _steps, functools.partial(language_model, family), [(1, 101), (1, 107), (1, 300)])
     assert_sharded(outcomes)

@@ -5,7 +5,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.nn.functional as F
-from oracle import assert_close, check, cp, recording, results
+from oracle import assert_close, check, cp, recording, results, slow
 
 import cp_compile
 from cp_compile.attention import listed
@@ -86,7 +86,7 @@ def _sparse(program, shapes=((2, LENGTH),)):
         assert not squares, squares
 
 
-@pytest.mark.parametrize("program", [boolean, by_group, soft, also_padded, with_a_window])
+@pytest.mark.parametrize("program", [boolean, with_a_window, *map(slow, [by_group, soft, also_padded])])
 def test_attention_over_chosen_keys(pool, program):
     pool.run(3 if program is soft else 2, _sparse, program)
 

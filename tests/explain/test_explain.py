@@ -64,7 +64,7 @@ def test_a_meta_model_with_a_million_tokens():
 def test_fallbacks_come_with_their_line_and_cost():
     report = explain(sorts_the_sequence, *qkv(64), world_size=4)
     fallback = report.fallbacks[0]
-    assert "out.sort(dim=2)" in fallback.source and fallback.bytes == 2 * 4 * 64 * 8 * 4
+    assert "out.flatten().sort()" in fallback.source and fallback.bytes == 2 * 4 * 64 * 8 * 4
     assert fallback.source in str(report)
 
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 import transformers
 from architectures import GROUPED, collated, ids
-from oracle import assert_close, check, cp, recording, results
+from oracle import assert_close, check, cp, recording, results, slow
 from other_kernels import FlashAttention2, FlashAttention3, FlashAttention4, load
 from transformers import modeling_flash_attention_utils as utils
 
@@ -118,7 +118,7 @@ def _through_transformers(name, sizes):
         assert sum(node.target is attention for graph in record.graphs[-1:] for node in graph.nodes) in (0, 2)
 
 
-@pytest.mark.parametrize("name", ["padded on the left", "packed, by positions"])
+@pytest.mark.parametrize("name", [slow("padded on the left"), "packed, by positions"])
 def test_transformers_layers_share_one_graph(pool, name):
     pool.run(2, _through_transformers, name, [(3, 70)])
 

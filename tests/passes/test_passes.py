@@ -199,8 +199,9 @@ def test_canonicalize_forgets_global_strides():
     assert_expected_inline(
         after("canonicalize", program, X),
         """\
-%0 = empty_permuted() [2, 9]
-%1 = output(%0)
+%0 = empty() [9, 2]
+%1 = permute(%0) [2, 9]
+%2 = output(%1)
 """,
     )
 

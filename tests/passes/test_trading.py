@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from oracle import assert_close, cp, exhaustive, recording, results
+from oracle import assert_close, cp, exhaustive, recording, results, slow
 from ranks import group
 
 import cp_compile
@@ -113,7 +113,7 @@ def _between_attentions(name, lengths=(LENGTH,)):
     assert len(collectives(record)) <= 16, collectives(record)
 
 
-@pytest.mark.parametrize("name", MIXERS)
+@pytest.mark.parametrize("name", [x if x in ("FFT", "sort", "loop over chunks") else slow(x) for x in MIXERS])
 def test_a_mixer_between_attentions(pool, name):
     pool.run(3 if name in ("FFT", "sort", "transposed convolution") else 2, _between_attentions, name)
 
@@ -141,7 +141,7 @@ def _without_attention(name):
     _check(locals()[name], [(1, LENGTH, WIDTH)])
 
 
-@pytest.mark.parametrize("name", ["convolutions", "spectral", "language", "depth"])
+@pytest.mark.parametrize("name", ["convolutions", *map(slow, ["spectral", "language", "depth"])])
 def test_a_program_with_no_attention_is_sharded(pool, name):
     pool.run(2, _without_attention, name)
 

@@ -6,7 +6,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.nn.functional as F
-from oracle import assert_close, cp, recording, results
+from oracle import assert_close, cp, recording, results, slow
 from other_kernels import Fla, MambaSsm, load
 from ranks import group
 from torch._dynamo.utils import counters
@@ -49,7 +49,7 @@ def _random_delta_rule(seed):
         assert_sharded(cp(delta_rule), delta_rule, [*args, borders, wants_final])
 
 
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", [x if x in (0, 7) else slow(x) for x in range(8)])
 def test_gated_deltanet_and_kda_with_documents_and_states(pool, seed):
     pool.run([2, 3, 4][seed % 3], _random_delta_rule, seed)
 
@@ -87,5 +87,6 @@ def _traffic_and_compiles():
     assert 0.8 * sent[-1] <= explained.other_bytes <= sent[-1]
 
 
+@pytest.mark.slow
 def test_neither_traffic_nor_compiles_grow_with_the_length(pool):
     pool.run(2, _traffic_and_compiles)

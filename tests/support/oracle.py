@@ -165,6 +165,11 @@ def qkv(length, batch=2, heads=4, kv_heads=None, width=8, v_width=None, kv_lengt
     return [torch.randn(shape).to(dtype).requires_grad_() for shape in shapes]
 
 
+def slow(*values):
+    """A case that ``make test`` leaves out."""
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
 def exhaustive(*values):
     """A case that only ``make test-exhaustive`` runs."""
     return pytest.param(*values, marks=pytest.mark.exhaustive)
