@@ -27,6 +27,8 @@ import cp_compile
 
 RESULTS = Path(__file__).parent.parent / "build" / "zoo.json"
 TWO_SHAPES = [(2, 521), (3, 700)]
+#: Dynamo unrolls these families' loops over tokens, which at those shapes takes many minutes to compile.
+LOOPED, SHORT_SHAPES = ("recurrent_gemma", "rwkv"), [(2, 37), (2, 44)]
 #: Of the families that are neither hybrid nor sparse, every so many in the alphabet.
 STRIDE = 3
 WITH_PICTURES = (
@@ -61,6 +63,10 @@ def parts():
     }
 
 
+def _shapes(name):
+    return SHORT_SHAPES if name in LOOPED else TWO_SHAPES
+
+
 def _quiet():
     warnings.simplefilter("ignore", cp_compile.ShardingWarning)
     transformers.logging.set_verbosity_error()
@@ -69,7 +75,7 @@ def _quiet():
 def _ours(part, name):
     _quiet()
     _, models, is_epoch, compiler = parts()[part]
-    return epoch(models[name], group(), compiler, TRAINING if is_epoch else TWO_SHAPES, is_epoch)._asdict()
+    return epoch(models[name], group(), compiler, TRAINING if is_epoch else _shapes(name), is_epoch)._asdict()
 
 
 def _check_recipe(part, name):
@@ -78,13 +84,13 @@ def _check_recipe(part, name):
     with torch.device("meta"):
         assert sum(x.numel() for x in build()[0].parameters()) < 1e7, "it is too large"
     model, make_batch = build()
-    assert step(model.eval(), make_batch(*TWO_SHAPES[0]))[1].isfinite().all()
+    assert step(model.eval(), make_batch(*_shapes(name)[0]))[1].isfinite().all()
 
 
 def _plain_compile(part, name):
     _quiet()
     model, make_batch = parts()[part].models[name]()
-    for size in TWO_SHAPES:
+    for size in _shapes(name):
         step(torch.compile(model.eval(), backend="aot_eager"), make_batch(*size))
 
 

@@ -58,7 +58,8 @@ def _fallback():
 
 def test_a_fallback_is_right_and_reported_once_with_its_line(pool):
     error, warning = pool.run(2, _fallback)[0]
-    place = f"test_backend.py:{inspect.getsourcelines(sorts_the_sequence)[1] + 2} (out = out.flatten().sort().values.view_as(out))"
+    line = inspect.getsourcelines(sorts_the_sequence)[1] + 2
+    place = f"test_backend.py:{line} (out = out.flatten().sort().values.view_as(out))"
     assert place in error and place in warning
 
 

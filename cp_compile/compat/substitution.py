@@ -5,8 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch._dynamo import trace_rules
-from torch._dynamo.symbolic_convert import InstructionTranslator
+from torch._dynamo import symbolic_convert, trace_rules
 from torch._dynamo.variables import AutogradFunctionVariable, UserFunctionVariable
 
 #: How each wrapper around a backend reaches the next: Dynamo's own, DDP's graph splitter, and ``torch.compile``'s.
@@ -26,7 +25,8 @@ def whenever_traced(library: str, callback: Callable[[], None]) -> None:
 @torch.compiler.assume_constant_result
 def is_traced_for_us() -> bool:
     """Whether the frame that Dynamo is tracing goes to a backend of this package."""
-    backend: Any = torch.compiler.is_compiling() and InstructionTranslator.current_tx().output.compiler_fn
+    translator: Any = getattr(symbolic_convert.tls, "current_tx", None)
+    backend = translator and translator.output.compiler_fn
     while inner := next((getattr(backend, name) for name in _WRAPPED if hasattr(backend, name)), None):
         backend = inner
     return str(getattr(backend, "__module__", "")).startswith("cp_compile.")
