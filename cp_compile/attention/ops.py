@@ -99,14 +99,18 @@ def flops(op: Any, args: Sequence[Any]) -> tuple[int, bool]:
     call = _call_of(args)
     plan = None if call.spec.only_listed else _start(args[:12], is_replayed=False).plan
     products = 2 if op.overloadpacket is attention.overloadpacket else PRODUCTS - 2
-    return products * flops_per_product(call, plan, args[3]), call.group.size > 1
+    return products * flops_per_product(call, plan, args[3]), is_shared(call)
+
+
+def is_shared(call: Call) -> bool:
+    return call.group.size > 1 or call.spec.folded_over > 1
 
 
 def flops_per_product(call: Call, plan: Plan | None, operands: Sequence[Tensor]) -> int:
     pairs = int(plan.cost.pairs.sum()) if plan else 0
     if call.spec.listed:
         pairs += call.widths.batch * call.heads * call.q_length * operands[-1].shape[3]
-    return pairs * (call.widths.key + call.widths.value)
+    return call.spec.folded_over * pairs * (call.widths.key + call.widths.value)
 
 
 def _forward(*args: Any, is_replayed: bool = False) -> tuple[Tensor, ...]:

@@ -170,7 +170,7 @@ class _DryRun:
             sent = plan.cost.forward_bytes + sum(backward_bytes(x, plan) for x in backwards)
             explanation.other_bytes += listed_bytes(call, given[1], len(backwards))
             flops = attention_ops.flops_per_product(call, plan, given[3]) * (PRODUCTS if backwards else 2)
-            explanation.flops.add(flops, None if group.size > 1 else source_line(node))
+            explanation.flops.add(flops, None if attention_ops.is_shared(call) else source_line(node))
             is_exact = all(operands[i] is not None for i in needed)
             explanation.attention.append(AttentionReport.of(source_line(node), plan, sent, is_exact, ranks))
         for node in graph.nodes:

@@ -39,6 +39,8 @@ class Spec:
     row_operands: tuple[int, ...] = ()
     #: If the last operand lists keys for each query, the score function of those. `score` hides them.
     listed: Expr | None = None
+    #: Among how many ranks the batch or the heads are divided, so that each makes a call of its own.
+    folded_over: int = 1
 
     @property
     def only_listed(self) -> bool:

@@ -6,7 +6,7 @@ import pytest
 import torch
 import transformers
 from architectures import GROUPED, collated, ids
-from oracle import assert_close, check, cp, recording, results, slow
+from oracle import assert_close, check, cp, exhaustive, recording, results, slow
 from other_kernels import FlashAttention2, FlashAttention3, FlashAttention4, load
 from transformers import modeling_flash_attention_utils as utils
 
@@ -124,6 +124,6 @@ def test_transformers_layers_share_one_graph(pool, name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["padded on the right", "packed, with borders"])
+@pytest.mark.parametrize("name", [exhaustive("padded on the right"), "packed, with borders"])
 def test_transformers_batches_of_changing_size(pool, name):
     pool.run(2, _through_transformers, name, [(3, 70), (2, 91)])

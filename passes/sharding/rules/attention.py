@@ -79,9 +79,12 @@ class AttentionSharding:
 
         def emit(build: Builder, local: list[Node]) -> Node:
             args = dict(zip(named, with_operands(node, local)[0]))
-            if not (self.q and self.q.dim < _TOKENS):
+            spec = Spec.from_text(named["spec"])
+            if self.q and self.q.dim < _TOKENS:
+                args["spec"] = dataclasses.replace(spec, folded_over=sharding.group.size).to_text()
+            else:
                 args["q_layout"], args["kv_layout"] = (x.layout.encode() if x else [] for x in (self.q, self.kv))
-                args["group"], args["spec"] = (sharding.group.name, self._spec(Spec.from_text(named["spec"])).to_text())
+                args["group"], args["spec"] = sharding.group.name, self._spec(spec).to_text()
             return build(node.target, *args.values())
 
         return OpStrategy(operands, [*results, None], emit)
