@@ -79,7 +79,10 @@ def hybrid(device, lengths):
 def compile_time(device, lengths):
     """The first step, with empty caches. A small Llama goes first, and pays for what a process does once."""
     table = Table("hybrid-compile", "model, 4 layers", "tokens", "first step")
-    builds = [("", lambda _: recipes.llama(device, 1), SHORT), ("Llama", lambda _: recipes.llama(device, 4), SHORT)]
+    builds = [
+        ("", lambda _: recipes.llama(device, 1), SHORT),
+        ("Llama", lambda _: recipes.llama(device, 4), lengths[0]),
+    ]
     for name, build, length in builds + [("Qwen3.5", qwen, length) for length in lengths]:
         torch.compiler.reset()
         with torch._inductor.utils.fresh_cache():
@@ -117,7 +120,7 @@ if __name__ == "__main__":
         __doc__,
         {
             "hybrid": (hybrid, [8192, 16384, 32768]),
-            "compile": (compile_time, [SHORT, 8192]),
+            "compile": (compile_time, [4096]),
             "sparse": (sparse, [8192, 16384, 32768]),
         },
     )

@@ -23,6 +23,7 @@ from cp_compile.compat.autograd import batched, unbatched
 from cp_compile.compat.inductor import CustomGraphPass, compile_fx, inductor_config, select_decomp_table
 from cp_compile.compat.sizes import under_its_final_name
 from cp_compile.compat.tensors import enable_python_dispatcher
+from cp_compile.passes.nodes import all_nodes, name_of
 
 JointPass = Callable[[Graph], None]
 
@@ -56,6 +57,15 @@ def is_set(option: str, options: dict[str, Any]) -> bool:
     return bool(options.get(option, operator.attrgetter(option)(inductor_config)))
 
 
+def _layout_options(module: GraphModule) -> dict[str, Any]:
+    """After any convolution, Inductor stores tensors of four dimensions with their channels last.
+
+    In a model of sequences, the second dimension may be the tokens, and Inductor fails if that is symbolic.
+    """
+    names = set(map(name_of, all_nodes(module)))
+    return {"layout_optimization": False} if "conv1d" in names and "conv2d" not in names else {}
+
+
 def with_inductor(
     module: GraphModule, inputs: Sequence[Any], run: JointPass, key: str, options: dict[str, Any]
 ) -> Callable[..., Any]:
@@ -64,7 +74,7 @@ def with_inductor(
     theirs = options.get("joint_custom_pre_pass", inductor_config.joint_custom_pre_pass)
     ours = {"joint_custom_pre_pass": _InductorPass(run, key, theirs), "use_joint_graph_passes": True}
     with recomputing_cheap_values():
-        return compile_fx(module, inputs, config_patches=options | ours)  # type: ignore[return-value]
+        return compile_fx(module, inputs, config_patches=_layout_options(module) | options | ours)  # type: ignore[return-value]
 
 
 def without_inductor(module: GraphModule, inputs: Sequence[Any], run: JointPass) -> Callable[..., Any]:

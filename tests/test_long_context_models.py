@@ -87,7 +87,9 @@ def _packed_and_checkpointed():
     model, _ = language_model("qwen3_5_text")
     model.gradient_checkpointing_enable()
     model.config.use_cache = False
-    model.model.layers[0].linear_attn.conv1d.weight.data[..., :-1] = 0  # only causal_conv1d keeps documents apart
+    layer = model.model.layers[0].linear_attn
+    layer.A_log.data.fill_(-4)  # so that a state outlasts a rank's tokens
+    layer.conv1d.weight.data[..., :-1] = 0  # only causal_conv1d keeps documents apart
     compiled, parameters = cp(model, fullgraph=False, compiler="inductor"), dict(model.named_parameters())
     del parameters["model.layers.0.linear_attn.conv1d.weight"]
     collate = transformers.DataCollatorWithFlattening(return_flash_attn_kwargs=True)
