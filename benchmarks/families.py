@@ -65,7 +65,7 @@ AMENDMENTS = {
     | {"indexer_compress_ratio": 4},
     "recurrent_gemma": {"block_types": ["recurrent", "attention"]},
     "rwkv": {"attention_hidden_size": WIDTH, "use_cache": False},
-    "xlstm": {"qk_dim_factor": 1.0},
+    "xlstm": {"qk_dim_factor": 1.0, "use_cache": False},
     "zamba": {"num_hidden_layers": 3, "layers_block_type": ["hybrid", "linear_attention", "hybrid"]},
 }
 

@@ -28,7 +28,7 @@ import cp_compile
 RESULTS = Path(__file__).parent.parent / "build" / "zoo.json"
 TWO_SHAPES = [(2, 521), (3, 700)]
 #: Dynamo unrolls these families' loops over tokens, which at those shapes takes many minutes to compile.
-LOOPED, SHORT_SHAPES = ("recurrent_gemma", "rwkv"), [(2, 37), (2, 44)]
+LOOPED, SHORT_SHAPES = ("recurrent_gemma", "rwkv", "xlstm"), [(2, 37), (2, 44)]
 #: Of the families that are neither hybrid nor sparse, every so many in the alphabet.
 STRIDE = 3
 WITH_PICTURES = (
@@ -125,7 +125,7 @@ def write_docs(results):
                 misses[_FAILURES[x["failed"]]].append(name)
                 continue
             if not _matches(x):
-                misses["Wrong"].append(f"{name} ({x['error']:.0e})")
+                misses["No match"].append(f"{name} ({x['error']:.0e})")
             if x["share"] < LEAST_SHARE:
                 misses["Less than 95% sharded"].append(f"{name} ({x['share']:.0%})")
     table.lines += ["", *(f"- {kind}: {', '.join(names)}." for kind, names in sorted(misses.items()))]
