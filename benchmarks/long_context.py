@@ -78,7 +78,7 @@ def hybrid(device, lengths):
 
 def compile_time(device, lengths):
     """The first step, with empty caches. A small Llama goes first, and pays for what a process does once."""
-    table = Table("hybrid-compile", "model, 4 layers", "tokens", "first step")
+    table = Table("hybrid-compile", "model, 4 layers", "tokens", "compile time")
     builds = [
         ("", lambda _: recipes.llama(device, 1), SHORT),
         ("Llama", lambda _: recipes.llama(device, 4), lengths[0]),
