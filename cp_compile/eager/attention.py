@@ -16,10 +16,11 @@ from cp_compile.compat.tensors import schema_of
 from cp_compile.ir import expr
 from cp_compile.ir.expr import KV, B, H, Q, apply
 from cp_compile.ir.layout import MIN_TOKENS_PER_RANK, Layout, Shard
-from cp_compile.ir.sizes import dim_order
+from cp_compile.ir.sizes import dim_order, unexpanded
 from cp_compile.ir.spec import Spec
 from cp_compile.kernels.accumulator import statistics_dtype
 from cp_compile.kernels.choice import sdpa_backends
+from cp_compile.passes.capture.sdpa import masked
 from cp_compile.passes.nodes import aten
 from cp_compile.runtime.contents import Contents, Lineage
 from cp_compile.runtime.provenance import provenance
@@ -45,8 +46,7 @@ class _Call:
         self.queries, self.keys = (Shard(_TOKENS, Layout.zigzag(x.shape[_TOKENS], group.size)) for x in (q, k))
         local = [local_under(x, shard, group) for x, shard in ((q, self.queries), (k, self.keys), (v, self.keys))]
         bias = [plain(x) for x in map(named.get, ("attn_mask", "attn_bias")) if x is not None]
-        bias = [x[(None,) * (4 - x.ndim)] for x in bias]
-        bias = [x[tuple(slice(None if stride else 1) for stride in x.stride())] for x in bias]
+        bias = [unexpanded(x[(None,) * (4 - x.ndim)]) for x in bias]
         spec = self._spec(named, bias)
         read = [bias[number] for number in mask_operands(spec)]
         names = digest(read, [True], "", [], [], group.name, None)[:-1] if read else []
@@ -59,7 +59,7 @@ class _Call:
         for x in bias:
             index = [expr.const(0) if size == 1 else i for i, size in zip((B, H, Q, KV), x.shape)]
             score = apply("add", score, expr.cast(expr.load(0, index, x.dtype), score.dtype))
-        score = apply("where", apply("le", KV, Q), score, -torch.inf) if named["is_causal"] else score
+        score = masked(score, apply("le", KV, Q)) if named["is_causal"] else score
         settings, (_, ranks_per_node) = options.resolve({}), find_group(resolve_process_group(self._like.group.name))
         how = settings.strategy, settings.kernel, settings.machine(q.device, ranks_per_node), sdpa_backends()
         return Spec(score, q.shape[-1] ** -0.5 if named["scale"] is None else named["scale"], 0.0, *how)

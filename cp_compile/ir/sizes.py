@@ -60,3 +60,8 @@ def nominal(size: Size) -> int:
 def dim_order(x: Tensor) -> list[int]:
     """The dimensions from the outermost in memory to the innermost."""
     return sorted(range(x.ndim), key=lambda dim: -hint(x.stride(dim)))
+
+
+def unexpanded(x: Tensor) -> Tensor:
+    """A view with size 1 along each dimension that `x` broadcasts."""
+    return x[tuple(slice(None if stride else 1) for stride in x.stride())]

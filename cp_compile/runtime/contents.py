@@ -13,6 +13,7 @@ from cp_compile.comm.checksum import checksums
 from cp_compile.comm.group import Group
 from cp_compile.ir.convention import BoundaryShard
 from cp_compile.ir.layout import Shard
+from cp_compile.ir.sizes import unexpanded
 
 #: Plain operands that a lineage keeps alive. More are replaced by their checksums.
 _MOST_OPERANDS = 32
@@ -49,8 +50,7 @@ class Lineage(NamedTuple):
 
     def _readable_operands(self) -> list[Tensor]:
         """Each without its broadcasts. FSDP2 may have freed some."""
-        allocated = (x for x in self.operands if x.untyped_storage().nbytes())
-        return [x[tuple(slice(None if stride else 1) for stride in x.stride())] for x in allocated]
+        return [unexpanded(x) for x in self.operands if x.untyped_storage().nbytes()]
 
 
 @dataclass(eq=False)

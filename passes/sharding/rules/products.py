@@ -18,7 +18,12 @@ equation(aten.mv, "m k, k -> m")
 equation(aten.dot, "k, k ->")
 
 
-@rule(aten._grouped_mm, "transformers::grouped_mm_fallback", "transformers::grouped_mm_fallback_backward")
+@rule(
+    aten._grouped_mm,
+    "transformers::grouped_mm_fallback",
+    "transformers::grouped_mm_fallback_backward",
+    needs_entries=True,
+)
 def _grouped_product(node: Node, offer: Offer, sharding: Sharding) -> OpStrategy | None:
     """Consecutive rows go to one expert. A rank finds the borders between experts among its own rows."""
     operands, results = tensor_operands(node), results_of(node)
@@ -29,7 +34,7 @@ def _grouped_product(node: Node, offer: Offer, sharding: Sharding) -> OpStrategy
         (2, 3, 1, 2): ([0, None, None, 0], [0, None]),  # both gradients
     }
     dims = layouts.get(tuple(ndims))
-    if not dims or len(dims[1]) != len(results) or sharding.has_empty_shard(offer.shard.layout):
+    if not dims or len(dims[1]) != len(results):
         return None
     if dims[offer.is_result][offer.slot] != offer.shard.dim:
         return None
