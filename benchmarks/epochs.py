@@ -46,6 +46,12 @@ def _in_float64(x):
     return x.double() if x.is_floating_point() else x
 
 
+def in_float64(build):
+    """The same model and batches, in which two scores of a top-k seldom tie by rounding."""
+    model, make_batch = build()
+    return _copy_in_float64(model), lambda *size: tree_map_only(torch.Tensor, _in_float64, make_batch(*size))
+
+
 def epoch(build, group, compiler="eager", sizes=TRAINING, evaluates=True):
     """Training steps of these sizes; then, if it `evaluates`, an evaluation and a step under autocast."""
     torch.manual_seed(0)

@@ -20,7 +20,7 @@ import torch
 import transformers
 from architectures import ARCHITECTURES
 from diffusion_models import TRANSFORMERS, VAES
-from epochs import MOST_ERROR, TRAINING, epoch, step
+from epochs import MOST_ERROR, TRAINING, epoch, in_float64, step
 from ranks import Pool, group
 
 import cp_compile
@@ -78,6 +78,12 @@ def _ours(part, name):
     return epoch(models[name], group(), compiler, TRAINING if is_epoch else _shapes(name), is_epoch)._asdict()
 
 
+def _ours_in_float64(part, name):
+    _quiet()
+    build = functools.partial(in_float64, parts()[part].models[name])
+    return {"error_in_float64": epoch(build, group(), sizes=_shapes(name), evaluates=False).error}
+
+
 def _check_recipe(part, name):
     _quiet()
     build = parts()[part].models[name]
@@ -104,6 +110,8 @@ def run(pool, part, name):
             return {"failed": who, "message": str(error)[-3000:]}
 
     outcome = attempt("recipe", 1, _check_recipe) or attempt("ours", 2, _ours)
+    if "failed" not in outcome and not _matches(outcome):
+        outcome |= attempt("ours", 2, _ours_in_float64)
     return (outcome.get("failed") == "ours" and attempt("torch.compile", 1, _plain_compile)) or outcome
 
 
@@ -125,7 +133,8 @@ def write_docs(results):
                 misses[_FAILURES[x["failed"]]].append(name)
                 continue
             if not _matches(x):
-                misses["No match"].append(f"{name} ({x['error']:.0e})")
+                errors = f"{x['error']:.0e}, and {x['error_in_float64']:.0e} in float64"
+                misses["No match in float32"].append(f"{name} ({errors})")
             if x["share"] < LEAST_SHARE:
                 misses["Less than 95% sharded"].append(f"{name} ({x['share']:.0%})")
     table.lines += ["", *(f"- {kind}: {', '.join(names)}." for kind, names in sorted(misses.items()))]

@@ -61,7 +61,7 @@ def _top_k(family):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("family", ["glm_moe_dsa", exhaustive("deepseek_v32")])
+@pytest.mark.parametrize("family", ["glm_moe_dsa", exhaustive("deepseek_v32"), exhaustive("deepseek_v4")])
 def test_top_k_attention_builds_no_square(pool, family):
     assert_sharded(pool.run(2, _top_k, family))
 

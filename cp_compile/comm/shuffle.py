@@ -1,5 +1,6 @@
 """Collectives for ops that read along the sequence: look-ups by index, halos and scans."""
 
+import itertools
 from collections.abc import Callable
 
 import torch
@@ -8,6 +9,8 @@ from torch import Tensor
 from cp_compile.comm import collectives
 from cp_compile.comm.group import Group
 from cp_compile.ir.layout import Layout, Shard
+
+_MOST_RUNS = 16
 
 
 def _directory(shard: Shard, device: torch.device) -> tuple[Tensor, Tensor]:
@@ -36,9 +39,13 @@ class Shuffle:
             inside = (index >= 0) & (index < len(holder))
             index, taker, place = index[inside], taker[inside], place[inside]
         holder, row = holder[index], row[index]
-        #: Entries by ``(holder, taker)``.
+        #: Entries that travel, by ``(holder, taker)``.
         self.counts = torch.bincount(holder * group.size + taker, minlength=group.size**2).view(group.size, -1).cpu()
+        self.counts.fill_diagonal_(0)
         held, taken = holder == group.rank, taker == group.rank
+        stays = held & taken
+        held, taken = held & ~stays, taken & ~stays
+        self._own_rows, self._own_places = row[stays], place[stays]
         self._rows = row[held][taker[held].argsort(stable=True)]
         self._places = place[taken][holder[taken].argsort(stable=True)]
 
@@ -48,18 +55,31 @@ class Shuffle:
         shapes = [(count, *tokens.shape[1:]) for count in counts[:, me].tolist()]
         return collectives.exchange(self.group, parts, shapes)().view(int(counts[:, me].sum()), *tokens.shape[1:])
 
+    def _copy_own(self, target: Tensor, places: Tensor, source: Tensor, rows: Tensor, accumulate: bool) -> None:
+        """The entries that stay on this rank. Beside a halo they are a few runs, which need no index."""
+        target, source = (x.movedim(self.source.dim, 0) for x in (target, source))
+        breaks = ((places.diff() != 1) | (rows.diff() != 1)).nonzero()[:, 0] + 1
+        if len(breaks) >= _MOST_RUNS:
+            target.index_put_((places.to(target.device),), source[rows.to(source.device)], accumulate)
+        elif len(rows):
+            firsts = [0, *breaks.tolist()]
+            sizes = [stop - start for start, stop in itertools.pairwise([*firsts, len(rows)])]
+            write = Tensor.add_ if accumulate else Tensor.copy_
+            for place, row, size in zip(places[firsts].tolist(), rows[firsts].tolist(), sizes):
+                write(target.narrow(0, place, size), source.narrow(0, row, size))
+
     def pull(self, x: Tensor) -> Tensor:
         """This rank's part of ``source[index]``."""
         result = x.new_zeros(self.target.at(self.source.dim).shape(x.shape, self.group.rank))
+        self._copy_own(result, self._own_places, x, self._own_rows, accumulate=False)
         result.movedim(self.source.dim, 0)[self._places.to(x.device)] = self._exchange(x, self._rows, self.counts)
         return result
 
     def push(self, base: Tensor, values: Tensor, accumulate: bool) -> Tensor:
         """This rank's part of the source after ``source[index] = values``, or ``+=``."""
-        result, arrived = (
-            base.clone(memory_format=torch.contiguous_format),
-            self._exchange(values, self._places, self.counts.T),
-        )
+        result = base.clone(memory_format=torch.contiguous_format)
+        self._copy_own(result, self._own_rows, values, self._own_places, accumulate)
+        arrived = self._exchange(values, self._places, self.counts.T)
         result.movedim(self.source.dim, 0).index_put_((self._rows.to(base.device),), arrived, accumulate)
         return result
 
