@@ -14,6 +14,8 @@ from cp_compile.passes.job import Job
 from cp_compile.passes.nodes import aten, packet, source_line, value, values
 from cp_compile.runtime.activity import Flops
 
+#: The key under which a node that runs a subgraph notes the FLOPs within.
+SUBGRAPH_FLOPS = "cp_compile_flops"
 #: Ops that torch's table lacks, with one that it has and that takes the same tensors.
 _COUNTED_AS = {
     aten.addmm_: aten.addmm,
@@ -40,7 +42,7 @@ def node_flops(node: Node) -> int:
         return hint(x) if isinstance(x, torch.SymInt) else x
 
     if packet(node) not in flop_registry and "grouped_mm" not in str(node.target):
-        return 0
+        return node.meta.get(SUBGRAPH_FLOPS, 0)
     with real_tensors():
         call = pytree.tree_map(sized, (list(values(node.args)), dict(values(node.kwargs)), value(node)))
     return flops_of(node.target, *call)

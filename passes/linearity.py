@@ -23,6 +23,7 @@ ADDITIVE = (
     *(*RESHAPES, aten.permute, aten.alias, aten.detach, aten.clone, aten.expand, prims.convert_element_type),
     *(aten.slice, aten.select, aten.index, aten._unsafe_index, aten.where, aten.cat, aten.constant_pad_nd),
     *(aten.slice_scatter, aten.select_scatter, aten.scatter_add, aten.neg, aten.add, aten.sub, aten.sum),
+    *(aten.index_put, aten._unsafe_index_put, aten._unsafe_masked_index_put_accumulate, aten.scatter, aten.gather),
     operator.getitem,
 )
 
@@ -30,7 +31,7 @@ ADDITIVE = (
 def is_affine(node: Node, varying: Collection[Node]) -> bool:
     """Whether it commutes with a mean."""
     changing = [x for x in tensor_operands(node) if x in varying]
-    if not is_tensor(node) or node.target is aten.view.dtype:
+    if not is_tensor(node) or node.target is aten.view.dtype or "reduce" in node.kwargs:
         return False
     if not all(value(x).is_floating_point() for x in (node, *changing)):
         return False
@@ -48,7 +49,7 @@ def is_linear(node: Node, varying: Collection[Node]) -> bool:
     terms: Any = [x for x in tensor_operands(node) if value(x).is_floating_point()]
     if packet(node) in (aten.add, aten.sub):
         terms = node.args
-    elif packet(node) is aten.constant_pad_nd:
+    elif packet(node) in (aten.constant_pad_nd, aten.scatter) and "value" in arguments(node):
         terms = [*terms, arguments(node)["value"]]
     return is_affine(node, varying) and all(x in varying or _is_zero(x) for x in terms)
 

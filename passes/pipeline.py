@@ -94,6 +94,7 @@ PASSES = [
     Pass(JOINT, list_keys),
     Pass(JOINT, fold_batches, _selects),
     Pass(JOINT, tile_selections, _selects),
+    Pass(JOINT, chunk_logits, lambda job: job.settings.chunk_logits),
     Pass(JOINT, canonicalize, _has_peers),
     Pass(JOINT, index_random_numbers, _has_peers),
     Pass(JOINT, propagate, _has_peers),
@@ -107,8 +108,6 @@ PASSES = [
     Pass(JOINT, sink_readers, _has_peers),
     Pass(JOINT, bucket_reductions, _has_peers),
     Pass(JOINT, overlap_sums, _has_peers),
-    # Each rank decides on chunks alone, so the messages must be settled by now.
-    Pass(JOINT, chunk_logits, lambda job: job.settings.chunk_logits),
     Pass(JOINT, chain_collectives, _has_peers),
     Pass(JOINT, allow_replay, lambda job: job.replays),
 ]

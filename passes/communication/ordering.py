@@ -17,7 +17,7 @@ from cp_compile.recurrence.ops import RECURRENCE
 BUCKET_BYTES = 32 << 20
 #: A bucket with this much closes at a layer's attention, after which it travels behind the next layer's products.
 WORTH_HIDING = 1 << 20
-COMMUNICATING = (*ATTENTION, *RECURRENCE, digest, *ops.COLLECTIVES)
+COMMUNICATING = (*ATTENTION, *RECURRENCE, digest, ops.by_rows, *ops.COLLECTIVES)
 
 
 def bucket_reductions(graph: Graph, job: Job) -> None:

@@ -50,6 +50,8 @@ class Subgraph:
         for placeholder in reversed([*self.rows, *self.shared]):
             self._device.append(placeholder)
         self.kinds = [kind for kind, *_ in results]
+        #: The nodes that it stands for.
+        self.nodes = {*self._written, *exits}
         self.graph.output([node for _, *nodes in results for node in nodes])
 
     @property
@@ -57,9 +59,8 @@ class Subgraph:
         return [found.node for found in (*self.rows.values(), *self.shared.values())]
 
     @property
-    def attributes(self) -> tuple[Any, ...]:
-        """The op's arguments that describe it."""
-        return self.graph.python_code("self").src.strip().splitlines(), self.kinds, as_sympy(self._region.inner)
+    def code(self) -> list[str]:
+        return self.graph.python_code("self").src.strip().splitlines()
 
     def _result(self, node: Node) -> tuple[Any, ...]:
         if packet(node) is aten.mm and (left := transposed(node.args[0])):

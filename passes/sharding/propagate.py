@@ -141,8 +141,10 @@ class _Propagation:
     def _delay_sum(self, node: Node) -> None:
         """Carry a partial sum through a linear op that is its only reader, so that sums merge."""
         operands = tensor_operands(node)
-        if node in self.sharding.strategies or not operands or len(operands) != self._rules[node].summands:
+        placements = list(map(self.sharding.placement, operands))
+        terms = [x for x, placement in zip(operands, placements) if placement or value(x).ndim]
+        if node in self.sharding.strategies or not terms or len(terms) != self._rules[node].summands:
             return
-        are_partial = all(self.sharding.placement(x) == SUM and len(x.users) == 1 for x in operands)
-        if are_partial and all(value(x).is_floating_point() for x in (node, *operands)):
-            self.sharding.strategies[node] = OpStrategy([SUM] * len(operands), [SUM])
+        are_partial = all(self.sharding.placement(x) == SUM and len(x.users) == 1 for x in terms)
+        if are_partial and all(value(x).is_floating_point() for x in (node, *terms)):
+            self.sharding.strategies[node] = OpStrategy(placements, [SUM])

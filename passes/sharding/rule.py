@@ -40,7 +40,7 @@ class Rule:
     revise: Choose | None = None
     #: Its sharded result is never computed again in another placement, and it may gather one side of a product.
     is_costly: bool = False
-    #: Given this many tensor operands, all partial sums, its result is a partial sum. 0 if it is not linear.
+    #: Given this many partial sums, and otherwise only scalars, its result is a partial sum. 0 if it is not linear.
     summands: int = 0
     #: It only rearranges or casts its operand.
     only_moves: bool = False

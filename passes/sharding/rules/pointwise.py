@@ -26,7 +26,7 @@ def pointwise(node: Node, named: dict[str, Any]) -> Factors:
 
 
 declare(aten.alias, aten.clone, prims.convert_element_type, summands=1, only_moves=True)
-declare(aten.neg, summands=1)
+declare(aten.neg, aten.mul, summands=1)
 declare(aten.add, summands=2)
 declare(aten.copy_, exposes_operand=True)
 declare(*SIZE_QUERIES, aten._assert_tensor_metadata, reads_values=False)

@@ -1,16 +1,24 @@
 """The rule of a subgraph that runs a few rows at a time."""
 
-from typing import Any
-
 from torch.fx import Node
 
-from cp_compile.ir.placement import SUM
-from cp_compile.passes.nodes import results_of, value
-from cp_compile.passes.sharding.factors import Factors, factors
+from cp_compile.ir.placement import REPLICATED, SUM
+from cp_compile.ops.chunked import BY_TOKEN
+from cp_compile.passes.nodes import arguments, with_operands
+from cp_compile.passes.sharding.builder import ShardBuilder
+from cp_compile.passes.sharding.decisions import OpStrategy, Sharding
+from cp_compile.passes.sharding.rule import Offer, rule
 
 
-@factors("cp_compile::by_rows", is_costly=True)
-def _by_rows(node: Node, named: dict[str, Any]) -> Factors:
-    operands = [["row", None]] * len(named["rows"]) + [[None] * value(x).ndim for x in named["shared"]]
-    kinds = zip(named["kinds"], results_of(node))
-    return Factors(operands, [["row", None] if kind == "rows" else [None] * x.ndim for kind, x in kinds], SUM)
+@rule("cp_compile::by_rows", is_costly=True)
+def _by_rows(node: Node, offer: Offer, sharding: Sharding) -> OpStrategy | None:
+    named, shard = arguments(node), offer.shard
+    operands = [shard] * len(named["rows"]) + [REPLICATED] * len(named["shared"]) + [shard] * len(named["triggers"])
+    results = [*(shard if kind in BY_TOKEN else SUM for kind in named["kinds"]), REPLICATED]
+    if shard.dim != 0 or (results if offer.is_result else operands)[offer.slot] is not shard:
+        return None
+
+    def emit(build: ShardBuilder, local: list[Node]) -> Node:
+        return build(node.target, *with_operands(node, local)[0][:-2], build.group.name, None)
+
+    return OpStrategy(operands, results, emit if named["triggers"] else None)
