@@ -39,6 +39,7 @@ bench: $(VENV)/installed $(VENV)/peers
 	$(LAUNCH) benchmarks/attention.py --docs
 	$(LAUNCH) benchmarks/llama.py --docs
 	$(LAUNCH) benchmarks/long_context.py --docs
+	$(LAUNCH) benchmarks/prefixes.py --docs
 	$(LAUNCH) benchmarks/overheads.py --docs
 	$(PYTHON) benchmarks/plans.py --docs
 	$(PYTHON) benchmarks/counts.py --docs

@@ -172,6 +172,10 @@ def seconds(x):
     return f"{1e3 * x:.3g} ms" if x < 0.9995 else f"{x:.3g} s"
 
 
+def beside_ours(times, name):
+    return f"{seconds(times[name])}, {times[name] / times['ours']:.2f}x"
+
+
 def error(actual, expected):
     """The worst relative one among pairs of tensors."""
     pairs = [(a.detach().double(), b.detach().double()) for a, b in zip(actual, expected, strict=True)]

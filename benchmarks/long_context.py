@@ -11,7 +11,7 @@ import recipes
 import torch
 import torch.distributed as dist
 import transformers
-from harness import Table, race, seconds
+from harness import Table, beside_ours, race, seconds
 
 from cp_compile.passes import pipeline
 from cp_compile.passes.masks.lists import list_keys
@@ -47,10 +47,6 @@ def _agree(results):
         harness.assert_same(result[:1], results["ours"][:1])
 
 
-def _beside_ours(times, name):
-    return f"{seconds(times[name])}, {times[name] / times['ours']:.2f}x"
-
-
 def _on_all_threads(step):
     def run():
         torch.set_num_threads(dist.get_world_size())
@@ -71,7 +67,7 @@ def hybrid(device, lengths):
         calls = {name: functools.partial(step, *recipes.batch(length, device)) for name, step in steps.items()}
         calls |= {"one rank": harness.alone(calls["one rank"]), "eager": harness.alone(_on_all_threads(calls["eager"]))}
         times = race(calls, _agree, is_warm=True)
-        others = (_beside_ours(times, name) for name in ("one rank", "eager"))
+        others = (beside_ours(times, name) for name in ("one rank", "eager"))
         table.row(length, seconds(times["ours"]), *others)
     table.finish()
 
@@ -110,7 +106,7 @@ def sparse(device, lengths):
     ]  # first, since measuring peaks slows malloc
     for (length, each), times in zip(calls.items(), all_times):
         peaks = {name: f"{harness.peak_bytes(call, device)[1] / 2**20:.0f} MiB" for name, call in each.items()}
-        theirs = [_beside_ours(times, "dense"), peaks["dense"]] if "dense" in times else ["-", "-"]
+        theirs = [beside_ours(times, "dense"), peaks["dense"]] if "dense" in times else ["-", "-"]
         table.row(length, seconds(times["ours"]), peaks["ours"], *theirs)
     table.finish()
 

@@ -30,7 +30,7 @@ def batch(length, device, is_packed=False):
     return ids.to(device), (index - torch.searchsorted(document, document))[None].to(device)
 
 
-def _results(model, loss):
+def results(model, loss):
     return [loss.detach(), *torch.autograd.grad(loss, [x for x in model.parameters() if x.requires_grad])]
 
 
@@ -42,7 +42,7 @@ def _summed(tensors):
 
 def whole_batch(model):
     """For one device, and for us."""
-    return lambda ids, positions: _results(model, model(input_ids=ids, labels=ids, position_ids=positions).loss)
+    return lambda ids, positions: results(model, model(input_ids=ids, labels=ids, position_ids=positions).loss)
 
 
 def ours(model, **options):
@@ -56,7 +56,7 @@ def one_rank(model):
     def loss(ids, positions):
         return model(input_ids=ids, labels=ids, position_ids=positions).loss
 
-    return lambda ids, positions: _results(model, loss(ids, positions))
+    return lambda ids, positions: results(model, loss(ids, positions))
 
 
 _attention = {}
@@ -80,15 +80,16 @@ def pytorch(model, attention=_ring, compiles=False):
         layer.compile(dynamic=True)
 
     def head(hidden, labels):
-        return F.cross_entropy(model.lm_head(hidden)[0].float(), labels[0], reduction="sum")
+        return F.cross_entropy(model.lm_head(hidden).flatten(0, 1).float(), labels.flatten(), reduction="sum")
 
     head = torch.compile(head, dynamic=True) if compiles else head
 
-    def step(ids, positions):
+    def step(ids, positions, labels=None):
         _attention["current"] = attention
-        mine, labels = peers.positions(ids.shape[1], dist.get_rank(), ids.device), F.pad(ids[:, 1:], (0, 1), value=-100)
+        mine = peers.positions(ids.shape[1], dist.get_rank(), ids.device)
+        labels = F.pad((ids if labels is None else labels)[:, 1:], (0, 1), value=-100)
         hidden = model.model(input_ids=ids[:, mine], position_ids=positions[:, mine]).last_hidden_state
-        return _summed(_results(model, head(hidden, labels[:, mine]) / (ids.shape[1] - 1)))
+        return _summed(results(model, head(hidden, labels[:, mine]) / (labels >= 0).sum()))
 
     return step
 
@@ -120,7 +121,7 @@ def autosp(model):
 
     def step(ids, positions):
         inputs = prepare_autosp_inputs(ids.clone(), ids.clone(), positions.clone(), torch.ones_like(ids))
-        loss, *grads = _results(model, compiled(*inputs))
+        loss, *grads = results(model, compiled(*inputs))
         return [loss, *_summed(grads)]
 
     return step

@@ -63,8 +63,8 @@ def parts():
     }
 
 
-def _shapes(name):
-    return SHORT_SHAPES if name in LOOPED else TWO_SHAPES
+def _shapes(part, name):
+    return TRAINING if parts()[part].is_epoch else SHORT_SHAPES if name in LOOPED else TWO_SHAPES
 
 
 def _quiet():
@@ -75,13 +75,13 @@ def _quiet():
 def _ours(part, name):
     _quiet()
     _, models, is_epoch, compiler = parts()[part]
-    return epoch(models[name], group(), compiler, TRAINING if is_epoch else _shapes(name), is_epoch)._asdict()
+    return epoch(models[name], group(), compiler, _shapes(part, name), is_epoch)._asdict()
 
 
 def _ours_in_float64(part, name):
     _quiet()
     build = functools.partial(in_float64, parts()[part].models[name])
-    return {"error_in_float64": epoch(build, group(), sizes=_shapes(name), evaluates=False).error}
+    return {"error_in_float64": epoch(build, group(), sizes=_shapes(part, name), evaluates=False).error}
 
 
 def _check_recipe(part, name):
@@ -90,13 +90,13 @@ def _check_recipe(part, name):
     with torch.device("meta"):
         assert sum(x.numel() for x in build()[0].parameters()) < 1e7, "it is too large"
     model, make_batch = build()
-    assert step(model.eval(), make_batch(*_shapes(name)[0]))[1].isfinite().all()
+    assert step(model.eval(), make_batch(*_shapes(part, name)[0]))[1].isfinite().all()
 
 
 def _plain_compile(part, name):
     _quiet()
     model, make_batch = parts()[part].models[name]()
-    for size in _shapes(name):
+    for size in _shapes(part, name):
         step(torch.compile(model.eval(), backend="aot_eager"), make_batch(*size))
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -22,8 +23,11 @@ from cp_compile.options import resolve, split_options
 from cp_compile.passes import aot, pipeline
 from cp_compile.passes.job import Job, settings_for
 from cp_compile.passes.sharding.rules.custom import EQUATIONS
+from cp_compile.prefixes.call import SharingGraph
+from cp_compile.prefixes.search import Search, find_source
 from cp_compile.runtime.activity import Flops
 from cp_compile.runtime.call import CompiledGraph
+from cp_compile.runtime.packed import packing_of
 
 #: Past its limit Dynamo runs a function eagerly, and so unsharded. Its own, 8, is soon reached after a graph break,
 #: since all the functions under one decorator share it.
@@ -60,15 +64,22 @@ def backend(
     _add_guards(ours, job.device)
 
     pipeline.run_before_autograd(job)
-    compiled = _compile(job, theirs)
-    # DDP cuts a graph into pieces, and shows each the fake outputs of the last. A real view may be a shard.
-    is_piece = group.size > 1 and any(isinstance(x, torch.Tensor) and is_fake(x) for x in inputs)
+    # DDP cuts a graph into pieces, and shows each the fake outputs of the last. A real one may be sharded, or packed.
+    is_piece = any(isinstance(x, torch.Tensor) and is_fake(x) for x in inputs)
+    may_share = settings.share_prefixes and (is_piece or any(map(packing_of, inputs)) or find_source(job) is not None)
+    search = Search(job) if may_share else None
+    finish = functools.partial(_finish, inductors_options=theirs, is_piece=is_piece)
+    return SharingGraph(finish(job), job.convention, search, finish) if search else finish(job)
+
+
+def _finish(job: Job, inductors_options: dict[str, Any], is_piece: bool) -> Callable[..., Any]:
+    compiled = _compile(job, inductors_options)
     if not (job.is_parallel or is_piece) and job.convention.is_dynamos:
         return compiled
-    group = group if job.is_parallel else Group()
+    group = job.group if job.is_parallel else Group()
     work = (job.flops or Flops()).on_one_rank(group.size)
     return CompiledGraph(
-        compiled, job.convention, group, job.device, job.program, settings, job.replays, averaging.averaged, work
+        compiled, job.convention, group, job.device, job.program, job.settings, job.replays, averaging.averaged, work
     )
 
 
@@ -91,4 +102,5 @@ def _compile(job: Job, inductors_options: dict[str, Any]) -> Callable[..., Any]:
     if settings.compiler == "eager":
         return aot.without_inductor(job.module, job.inputs, run_passes)
     key = job.group, settings.strict, settings.chunk_logits, job.convention.averaged, job.replays, EQUATIONS
+    key += (job.prefix_keys,)
     return aot.with_inductor(job.module, job.inputs, run_passes, repr(key), inductors_options)

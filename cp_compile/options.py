@@ -77,6 +77,7 @@ class Settings:
     outputs: str = _setting("auto", _one_of("auto", "full", "sharded"))
     strict: bool = _setting(False, _flag)
     chunk_logits: bool = _setting(True, _flag)
+    share_prefixes: bool = _setting(True, _flag)
     compiler: str = _setting("inductor", _one_of("inductor", "eager"))
     timeout: float | None = _setting(None, _positive(float))
     gather_timeout: float = _setting(60.0, _positive(float))

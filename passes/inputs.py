@@ -38,7 +38,7 @@ def take_inputs(graph: Graph, job: Job) -> None:
 
 
 def _take_sharded(job: Job, number: int, node: Node, escapes: bool) -> Form:
-    fake, (boundary, group, is_materialized) = value(node), job.inputs[number].__tensor_flatten__()[1]
+    fake, (boundary, group, is_materialized, _) = value(node), job.inputs[number].__tensor_flatten__()[1]
     stays = not (is_materialized or escapes) and group == job.group and group.size > 1
     stays = stays and job.sharding.is_long(boundary.length(fake))
     length = None

@@ -32,6 +32,8 @@ class Job:
     #: Whether Inductor records CUDA graphs.
     replays: bool = False
     is_dry_run: bool = False
+    #: If the graph is to run on a prefix tree, the signature of the keys in which its rows agree.
+    prefix_keys: list[str] | None = None
 
     # What the passes find.
     convention: CallingConvention = field(init=False)
@@ -58,7 +60,7 @@ class Job:
 
 
 #: Settings that a graph has one of, even if a decorator within it sets them.
-_PER_GRAPH = ("mesh", "outputs", "chunk_logits", "compiler", "timeout", "gather_timeout")
+_PER_GRAPH = ("mesh", "outputs", "chunk_logits", "share_prefixes", "compiler", "timeout", "gather_timeout")
 
 
 def settings_for(module: GraphModule, given: Mapping[str, Any]) -> Settings:

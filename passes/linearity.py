@@ -44,6 +44,16 @@ def is_affine(node: Node, varying: Collection[Node]) -> bool:
 
 def is_linear(node: Node, varying: Collection[Node]) -> bool:
     """Whether it also commutes with a factor."""
+    if node.op == "call_function" and _is_backward_op(node):
+        named = arguments(node)
+        return all(name.startswith("grad") for name, x in named.items() if _varies(x, varying))
+    if packet(node) in (prims.fma, aten.addmm, aten.baddbmm):
+        term, *factors = node.args[::-1] if packet(node) is prims.fma else node.args
+        return term in varying and sum(x in varying for x in factors) == 1
+    if "grouped_mm" in str(node.target):
+        return sum(x in varying for x in tensor_operands(node)) == 1
+    if packet(node) in (aten.split, aten.split_with_sizes, aten.unbind, aten.mean, aten.repeat, prims.rev):
+        return True
     if packet(node) not in ADDITIVE:
         return is_affine(node, varying)
     terms: Any = [x for x in tensor_operands(node) if value(x).is_floating_point()]
@@ -52,6 +62,14 @@ def is_linear(node: Node, varying: Collection[Node]) -> bool:
     elif packet(node) in (aten.constant_pad_nd, aten.scatter) and "value" in arguments(node):
         terms = [*terms, arguments(node)["value"]]
     return is_affine(node, varying) and all(x in varying or _is_zero(x) for x in terms)
+
+
+def _is_backward_op(node: Node) -> bool:
+    return "backward" in str(node.target) and "grouped_mm" not in str(node.target)
+
+
+def _varies(arg: Any, varying: Collection[Node]) -> bool:
+    return any(x in varying for x in (arg if isinstance(arg, list) else [arg]) if isinstance(x, Node))
 
 
 def _is_zero(x: Any) -> bool:

@@ -25,6 +25,7 @@ from cp_compile.passes.memory.chunking import chunk_logits
 from cp_compile.passes.memory.heads import hoist_slices, postpone_logits
 from cp_compile.passes.memory.selection import fold_batches, tile_selections
 from cp_compile.passes.nodes import all_nodes, name_of
+from cp_compile.passes.prefixes.packing import pack_prefixes
 from cp_compile.passes.reports import report_fallbacks, report_skipped_attention, warn_if_sharding_stops
 from cp_compile.passes.sharding.boundaries import classify_outputs, keep_outputs_sharded, probed_outputs, return_shards
 from cp_compile.passes.sharding.canonical import canonicalize
@@ -92,6 +93,7 @@ PASSES = [
     Pass(DYNAMO, warn_if_sharding_stops, _has_peers),
     Pass(JOINT, lift_masks),
     Pass(JOINT, list_keys),
+    Pass(JOINT, pack_prefixes, lambda job: job.prefix_keys is not None),
     Pass(JOINT, fold_batches, _selects),
     Pass(JOINT, tile_selections, _selects),
     Pass(JOINT, chunk_logits, lambda job: job.settings.chunk_logits),

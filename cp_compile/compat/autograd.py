@@ -108,3 +108,35 @@ def are_saved_tensors_copied() -> bool:
     """Whether hooks other than a checkpoint's take what autograd saves, as to offload it."""
     hooks: Any = torch._C._autograd._top_saved_tensors_default_hooks(True)
     return hooks is not None and getattr(hooks[0], "__module__", None) != "torch.utils.checkpoint"
+
+
+#: Autograd's nodes that pass a gradient on in the same way for each token. FSDP2's only waits for it.
+_TRANSPARENT = ("ToCopyBackward0", "CloneBackward0", "AliasBackward0", "RegisterPostBackwardFunctionBackward")
+
+
+def embedded_ids(x: Tensor) -> list[Tensor] | None:
+    """If only an embedding's ids tell apart the rows of the gradient of `x` on its way back: those, if any."""
+    node, number = x.grad_fn, x.output_nr
+    while node is not None:
+        name, edges = node.name(), [edge for edge in node.next_functions if edge[0] is not None]
+        if name == "EmbeddingBackward0":
+            ids = node._saved_indices  # type: ignore[attr-defined]
+            return [ids] if ids.shape == x.shape[:-1] else None
+        if name == "AddBackward0":  # of positions, which all rows share
+            shapes = [each._input_metadata[i].shape for each, i in edges]
+            edges = [edge for edge, shape in zip(edges, shapes) if len(shape) == x.ndim and shape[0] > 1]
+            if not edges:
+                return []
+        elif name == "MulBackward0":
+            if node.next_functions[1][0] is not None or node._saved_other.numel() != 1:  # type: ignore[attr-defined]
+                return None
+        elif name == "ViewBackward0":
+            if tuple(node._saved_self_sym_sizes) != x.shape:  # type: ignore[attr-defined]
+                return None
+        elif name not in _TRANSPARENT:
+            return None
+        edges = [node.next_functions[number]] if name == _TRANSPARENT[-1] else edges
+        if len(edges) != 1:
+            return None
+        node, number = edges[0]
+    return None

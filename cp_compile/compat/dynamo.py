@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -17,6 +18,7 @@ without_saved_tensor_hooks = torch._dynamo.utils._disable_saved_tensors_hooks_du
 COMPILERS = {
     *("torch._dynamo.convert_frame", "torch._inductor.compile_fx", "torch._inductor.codecache"),
     *("torch._inductor.async_compile", "triton.compiler.compiler", "triton.runtime.autotuner"),
+    "cp_compile.prefixes.variants",
 }
 
 
@@ -113,11 +115,19 @@ def set_compiled_call(module: torch.nn.Module, call: Callable[..., Any]) -> None
     module._compiled_call_impl = call
 
 
-def drop_repeated_hooks(module: torch.nn.Module, name: str) -> None:
-    """Keep only the first of its forward hooks that have this name. Dynamo guards on all of them."""
-    repeated = [key for key, hook in module._forward_hooks.items() if getattr(hook, "__name__", "") == name]
-    for key in repeated[1:]:
-        del module._forward_hooks[key]
+@contextlib.contextmanager
+def replacing_hooks(module: torch.nn.Module, name: str, hook: Callable[..., Any]) -> Iterator[None]:
+    """Have one `hook` run in the place of all forward hooks that have this name. Only the first of those comes back."""
+    hooks = module._forward_hooks
+    first, *others = [key for key, each in hooks.items() if getattr(each, "__name__", "") == name] or [None]
+    for key in others:
+        del hooks[key]
+    original = {} if first is None else {first: hooks[first]}
+    hooks.update(dict.fromkeys(original, hook))
+    try:
+        yield
+    finally:
+        hooks.update(original)
 
 
 def is_module_state(placeholder: torch.fx.Node) -> bool:
@@ -145,6 +155,17 @@ def detach_graph(module: torch.fx.GraphModule) -> None:
     body = next(node for node in module.graph.nodes if node.op != "placeholder")
     for node in module.graph.find_nodes(op="placeholder"):  # in a piece that DDP has cut, some come late
         body.prepend(node)
+
+
+def copied_module(module: torch.fx.GraphModule) -> torch.fx.GraphModule:
+    """With copies of its graph and of its subgraphs, which a compiler may write to."""
+    copied = torch.fx.GraphModule(module, torch.fx.Graph())
+    for node in module.graph.nodes:
+        if node.op in ("get_attr", "call_module"):
+            part = getattr(module, node.target)
+            setattr(copied, node.target, copied_module(part) if isinstance(part, torch.fx.GraphModule) else part)
+    copied.graph = copy.deepcopy(module.graph)
+    return copied
 
 
 def extra_input(graph: torch.fx.Graph, name: str, example: Any) -> torch.fx.Node:

@@ -25,6 +25,7 @@ from cp_compile.compat.tensors import (
     real_tensors,
     schema_of,
 )
+from cp_compile.eager.packed import run_packed
 from cp_compile.eager.plans import EagerPlans, Plan
 from cp_compile.eager.special_cases import SPECIAL_CASES
 from cp_compile.errors import users_line
@@ -53,6 +54,8 @@ _NOT_VIEWED = (aten.as_strided, aten._reshape_alias, aten._conj, aten._neg_view)
 
 
 def run_sharded(op: Any, args: Any, kwargs: Any) -> Any:
+    if (result := run_packed(op, args, kwargs)) is not NotImplemented:
+        return result
     tensors: list[Any] = []
     key = op, _describe(args, tensors), _describe(list(kwargs.values()), tensors), *kwargs
     lazy = [x for x in tensors if type(x) not in (Tensor, Parameter)]

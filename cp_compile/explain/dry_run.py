@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -41,10 +41,14 @@ from cp_compile.passes.nodes import (
     value,
     values,
 )
+from cp_compile.passes.prefixes.analysis import CannotShare
 from cp_compile.passes.sharding.boundaries import probed_outputs
+from cp_compile.prefixes.search import Search
 from cp_compile.recurrence.ops import RECURRENCE
-from cp_compile.runtime.activity import Flops
+from cp_compile.runtime.activity import Flops, Prefixes
+from cp_compile.runtime.call import with_extra_inputs
 from cp_compile.runtime.contents import Contents
+from cp_compile.runtime.packed import Packing
 from cp_compile.runtime.sharded import ShardedTensor
 
 _ACCELERATORS_PER_NODE = 8
@@ -74,6 +78,24 @@ def explain(
     return dry_run.explanation
 
 
+class _Trace(NamedTuple):
+    job: Job
+    graph: Graph
+    saved_bytes: int
+
+
+def _trace(job: Job) -> _Trace:
+    found = []
+
+    def look(joint: Graph) -> None:
+        pipeline.run_after_autograd(joint, job)
+        count_flops(joint, job)  # of a graph that no pass looks at
+        found.append(_Trace(job, joint, _saved_bytes(joint)))
+
+    aot.inspect(job.module, job.inputs, look)
+    return found[0]
+
+
 class _DryRun:
     """A backend that plans each graph, and returns stand-ins for its outputs."""
 
@@ -82,6 +104,8 @@ class _DryRun:
         self.explanation = Explanation(world_size)
         #: The values behind stand-ins, or None if they are unknown, each with the stand-in to keep its id.
         self._values: dict[int, tuple[Tensor, Tensor | None]] = {}
+        #: By the id of a stand-in.
+        self._packings: dict[int, Packing] = {}
         self._plans: dict[Any, Plan] = {}
 
     def to_meta(self, x: Tensor) -> Tensor:
@@ -106,15 +130,10 @@ class _DryRun:
         pipeline.run_before_autograd(job, until=hoist_slices)
         outputs, logits = outputs_of(module.graph), job.convention.logits
         examples = [logits[i].example if i in logits else value(x) for i, x in enumerate(outputs)]
-        found: dict[str, Any] = {}
-
-        def look(joint: Graph) -> None:
-            pipeline.run_after_autograd(joint, job)
-            count_flops(joint, job)  # of a graph that no pass looks at
-            found.update(graph=joint, saved=_saved_bytes(joint))
-
+        job.inputs = _off_meta(module, job.inputs)
         with probed_outputs(module):
-            aot.inspect(module, _off_meta(module, job.inputs), look)
+            plain = _trace(job)
+        search = Search(job) if settings.share_prefixes else None
 
         @torch.compiler.disable
         def run(*args: Any) -> list[Any]:
@@ -123,18 +142,44 @@ class _DryRun:
 
         def stand_ins(args: Sequence[Any]) -> list[Any]:
             known = list(map(self._known, args))
-            self._account(found["graph"], Evaluator(found["graph"], known))
-            self.explanation.fallbacks += job.fallbacks
+            traced, given, packings = (search and self._shared(search, job, args)) or (plain, known, {})
+            self._account(traced.graph, Evaluator(traced.graph, given))
+            self.explanation.fallbacks += traced.job.fallbacks
             self.explanation.graph_breaks += filter(None, [graph_break(module)])
-            self.explanation.flops.include(job.flops or Flops())
-            self.explanation.activation_bytes += found["saved"]
+            self.explanation.flops.include(traced.job.flops or Flops())
+            self.explanation.activation_bytes += traced.saved_bytes
             evaluate = Evaluator(module.graph, known)
             boundaries = map(job.sharded_outputs.get, itertools.count())
-            return job.convention.with_views(
-                args, [self._output(*x, evaluate) for x in zip(outputs, examples, boundaries)]
-            )
+            results = [self._output(*x, evaluate) for x in zip(outputs, examples, boundaries)]
+            self._packings |= {id(results[number]): packing for number, packing in packings.items()}
+            return job.convention.with_views(args, results)
 
         return run
+
+    def _shared(
+        self, search: Search, job: Job, args: Sequence[Any]
+    ) -> tuple[_Trace, list[Any], dict[int, Packing]] | None:
+        """The graph on a prefix tree, its known inputs, and its packed outputs."""
+        packings = {number: self._packings[id(x)] for number, x in enumerate(args) if id(x) in self._packings}
+        if not (tokens := search.tokens(args, packings)):
+            return None
+        given = with_extra_inputs(args, job.convention)
+        known = list(map(self._known, given))
+
+        def read(number: int) -> Any:
+            if known[number] is None:
+                raise CannotShare("the values of an input are unknown in a dry run")
+            return known[number]
+
+        try:
+            request, findings = search.run(given, packings, read)
+            traced, tree = search.variants.compiled(request, findings, _trace), request.tree
+        except CannotShare as reason:
+            self.explanation.prefixes.append(Prefixes(tokens, tokens, str(reason)))
+            return None
+        self.explanation.prefixes.append(Prefixes(tokens, tree.size))
+        outputs = {number: Packing(tree, dims) for number, dims in findings.outputs.items()}
+        return traced, [*known, *tree.inputs], outputs
 
     def _output(self, node: Node, fake: Any, boundary: BoundaryShard | None, evaluate: Evaluator) -> Any:
         if not isinstance(fake, Tensor):

@@ -16,7 +16,7 @@ from cp_compile.errors import users_line
 from cp_compile.explain.report import in_units
 from cp_compile.passes.attention_calls import ATTENTION
 from cp_compile.passes.flops import flops_of
-from cp_compile.runtime.activity import Flops, Work, activity
+from cp_compile.runtime.activity import Flops, Prefixes, Work, activity
 
 
 @dataclass
@@ -26,6 +26,8 @@ class Measurement:
     flops: Flops = field(default_factory=Flops)
     #: Of the full tensors that were gathered from shards.
     gathered_bytes: int = 0
+    #: For each call of a graph that takes several rows of tokens.
+    prefixes: list[Prefixes] = field(default_factory=list)
 
     @property
     def sharded_share(self) -> float:
@@ -39,7 +41,8 @@ class Measurement:
 
     def __str__(self) -> str:
         lines = [f"{self.sharded_share:.1%} of the FLOPs were sharded, and {in_units(self.gathered_bytes)} gathered."]
-        return "\n  replicated: ".join([*lines, *self.flops.describe_lines()])
+        lines += [f"  replicated: {line}" for line in self.flops.describe_lines()]
+        return "\n".join([*lines, *(f"  shared prefixes: {x}" for x in dict.fromkeys(self.prefixes))])
 
 
 @contextlib.contextmanager
@@ -49,10 +52,12 @@ def measure() -> Iterator[Measurement]:
     It communicates nothing, and slows each op by some microseconds.
     """
     measurement, before = Measurement(), gathered_bytes()
+    activity.listeners.append(measurement.prefixes)
     try:
         with Meter(measurement.flops):
             yield measurement
     finally:
+        activity.listeners.pop()
         measurement.gathered_bytes = gathered_bytes() - before
 
 

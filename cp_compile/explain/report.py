@@ -13,7 +13,7 @@ from cp_compile.attention.cost import Cost
 from cp_compile.attention.plan import Plan
 from cp_compile.ir import expr
 from cp_compile.passes.sharding.fallbacks import Fallback
-from cp_compile.runtime.activity import Flops
+from cp_compile.runtime.activity import Flops, Prefixes
 
 
 @dataclass(frozen=True)
@@ -98,6 +98,8 @@ class Explanation:
     graph_breaks: list[str] = field(default_factory=list)
     #: Eager code counts as replicated, though an op that has a rule stays sharded in a real run.
     flops: Flops = field(default_factory=Flops)
+    #: For each graph that takes several rows of tokens.
+    prefixes: list[Prefixes] = field(default_factory=list)
     activation_bytes: int = 0  # saved for the backward pass, per rank
     reduced_bytes: int = 0  # all-reduced: parameter gradients, and sums over the sequence
     other_bytes: Any = 0  # by rank: gathers and changes of layout
@@ -137,6 +139,7 @@ class Explanation:
         lines += [f"  {n} x {x.op} gathers {x.shape}, {in_units(x.bytes)}, at {x.source}" for x, n in gathers.items()]
         lines += [f"  replicated: {line}" for line in self.flops.describe_lines()]
         lines += [f"  graph break: {line}" for line in dict.fromkeys(self.graph_breaks)]
+        lines += [f"  shared prefixes: {x}" for x in dict.fromkeys(self.prefixes)]
         return "\n".join(lines)
 
     __repr__ = __str__

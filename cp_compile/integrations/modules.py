@@ -8,18 +8,18 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
-from cp_compile.compat.dynamo import compiled_call, drop_repeated_hooks, plain_call, set_compiled_call
+from cp_compile.compat.dynamo import compiled_call, plain_call, replacing_hooks, set_compiled_call
 from cp_compile.explain.meter import measure
 from cp_compile.integrations.averaging import reduce_once
 from cp_compile.integrations.recipe import Recipe
 from cp_compile.ir.layout import MIN_TOKENS_PER_RANK
 from cp_compile.passes.reports import report
-from cp_compile.runtime.sharded import ShardedTensor, take_apart
+from cp_compile.runtime.packed import take_apart_packed
 
 #: The training call that is measured. The first two compile.
 _MEASURED_CALL = 3
@@ -28,7 +28,7 @@ _LEAST_SHARE = 0.75
 #: The attribute by which a layer of transformers calls ``checkpoint``.
 CHECKPOINT = "_gradient_checkpointing_func"
 #: transformers adds this hook again whenever checkpointing is switched on, as TRL does at each step.
-#: One is as good as many, and each new one would recompile the model.
+#: Each new one would recompile the model. It also breaks the graph, and asks for a gradient of each row.
 _REQUIRE_GRAD_HOOK = "make_inputs_require_grads"
 #: The arguments in which ``generate`` may pass the tokens that its cache lacks.
 _NEW_TOKENS = ("decoder_input_ids", "input_ids", "inputs_embeds")
@@ -49,16 +49,18 @@ class _Call:
         self._layers = [x for x in module.modules() if hasattr(x, "gradient_checkpointing")]
         self._embeddings = [x for x in module.modules() if isinstance(x, nn.Embedding)]
         self._layer_call = recipe.compile(_call)
+        self._require_grad = functools.partial(_require_grad, torch.zeros((), device="cpu", requires_grad=True))
 
     @torch.compiler.disable
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        for embedding in self._embeddings:
-            drop_repeated_hooks(embedding, _REQUIRE_GRAD_HOOK)
-        if not torch.is_grad_enabled() or self.recipe.cp == 1:
-            return self._for_inference(kwargs)(*args, **kwargs)
-        self._training_calls += 1
-        with self._compiling_within_checkpoints(), self._measured():
-            return self._compiled(*args, **kwargs)
+        with contextlib.ExitStack() as stack:
+            for embedding in self._embeddings:
+                stack.enter_context(replacing_hooks(embedding, _REQUIRE_GRAD_HOOK, self._require_grad))
+            if not torch.is_grad_enabled() or self.recipe.cp == 1:
+                return self._for_inference(kwargs)(*args, **kwargs)
+            self._training_calls += 1
+            with self._compiling_within_checkpoints(), self._measured():
+                return self._compiled(*args, **kwargs)
 
     def _for_inference(self, kwargs: dict[str, Any]) -> Callable[..., Any]:
         """``generate`` shards the prompt. Each rank then decodes alone, which beats exchanging at each token."""
@@ -101,6 +103,10 @@ def _is_hidden_from_dynamo(layer: nn.Module) -> bool:
     return getattr(function, "func", None) is not checkpoint or isinstance(layer, FSDPModule)
 
 
+def _require_grad(zero: Tensor, module: nn.Module, args: Any, output: Tensor) -> Tensor:
+    return output if output.requires_grad else output + zero
+
+
 def _call(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     return function(*args, **kwargs)
 
@@ -110,7 +116,7 @@ def _checkpoint_shards(
     original: Callable[..., Any], call: Callable[..., Any], function: Callable[..., Any], *args: Any, **kwargs: Any
 ) -> Any:
     """The checkpoint is given plain shards, which it can save or offload, and runs a compiled layer."""
-    taken_apart = [take_apart(x) if isinstance(x, ShardedTensor) else (x, lambda x: x) for x in args]
+    taken_apart = list(map(take_apart_packed, args))
     rebuilders = [rebuild for _, rebuild in taken_apart]
 
     def run(*parts: Any, **kwargs: Any) -> Any:

@@ -29,6 +29,17 @@ class BoundaryShard(NamedTuple):
         return Shard(self.dim, Layout.zigzag(length, ranks), self.outer)
 
 
+class TokenDims(NamedTuple):
+    """Where a tensor has its rows and its tokens."""
+
+    batch: int
+    sequence: int
+
+    def shape(self, shape: Sequence[Size], rows: Size, length: Size) -> list[Size]:
+        """`shape` with those two sizes."""
+        return [{self.batch: rows, self.sequence: length}.get(dim, size) for dim, size in enumerate(shape)]
+
+
 class Form(enum.Enum):
     """What the graph is passed for one of Dynamo's inputs."""
 

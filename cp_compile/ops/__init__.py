@@ -15,7 +15,16 @@ from cp_compile.ops.communication import (
     start_sum,
     token_after,
 )
-from cp_compile.ops.markers import from_local, probe, sequence_axis, to_local
+from cp_compile.ops.markers import (
+    from_local,
+    pack_gradient,
+    pack_rows,
+    probe,
+    sequence_axis,
+    to_local,
+    unpack_gradient,
+    unpack_rows,
+)
 from cp_compile.ops.random import uniform
 
 __all__ = [
@@ -27,6 +36,8 @@ __all__ = [
     "from_local",
     "gather",
     "halo_index",
+    "pack_gradient",
+    "pack_rows",
     "probe",
     "pull",
     "push",
@@ -37,4 +48,6 @@ __all__ = [
     "to_local",
     "token_after",
     "uniform",
+    "unpack_gradient",
+    "unpack_rows",
 ]

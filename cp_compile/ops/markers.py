@@ -1,4 +1,4 @@
-"""Ops that only annotate a graph. Partitioning removes them.
+"""Ops that only annotate a graph. The passes remove them.
 
 `to_local` and `from_local` give AOTAutograd local shapes at the boundary of a graph whose inside has global ones.
 """
@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cp_compile.ir.convention import BoundaryShard
+from cp_compile.ir.convention import BoundaryShard, TokenDims
 from cp_compile.ir.sizes import Size, dim_order
 from cp_compile.ops.library import define, register_derivative
 
@@ -39,3 +39,22 @@ register_derivative(to_local, from_local)
 register_derivative(from_local, to_local)
 register_derivative(sequence_axis, lambda grad, dim: grad)
 register_derivative(probe, lambda grad, number: grad)
+
+
+def _fake_rows(is_packed: bool) -> Callable[..., Tensor]:
+    def fake(x: Tensor, dims: list[int], rows: Size, length: Size, nodes: Size) -> Tensor:
+        shape = TokenDims(*dims).shape(x.shape, *((1, nodes) if is_packed else (rows, length)))
+        return torch.empty_permuted(shape, dim_order(x), dtype=x.dtype, device=x.device)
+
+    return fake
+
+
+_ROWS = "(Tensor x, int[] dims, SymInt rows, SymInt length, SymInt nodes) -> Tensor"
+#: Between a batch and one row of the nodes of its prefix tree. A node's gradient is the sum of its tokens'.
+pack_rows = define(f"pack_rows{_ROWS}", _never_runs, _fake_rows(True))
+unpack_rows = define(f"unpack_rows{_ROWS}", _never_runs, _fake_rows(False))
+pack_gradient = define(f"pack_gradient{_ROWS}", _never_runs, _fake_rows(True))
+unpack_gradient = define(f"unpack_gradient{_ROWS}", _never_runs, _fake_rows(False))
+
+register_derivative(pack_rows, unpack_gradient)
+register_derivative(unpack_rows, pack_gradient)

@@ -54,8 +54,24 @@ class Flops:
         return [f"{count / total:.1%} at {line}" for line, count in costliest]
 
 
+class Prefixes(NamedTuple):
+    """What one call of a graph shared."""
+
+    tokens: int
+    computed: int
+    #: Why that is all of them.
+    reason: str | None = None
+
+    def __str__(self) -> str:
+        if self.reason:
+            return f"nothing, since {self.reason}"
+        return f"{self.computed} of {self.tokens} tokens were computed, {self.tokens / self.computed:.2f}x fewer"
+
+
 class Activity:
     def __init__(self) -> None:
+        #: Each `measure` that is open collects here what graphs share.
+        self.listeners: list[list[Prefixes]] = []
         #: None stands for plain eager code.
         self.work: Work | None = None
         self._in_backward: tuple[int, Work] | None = None

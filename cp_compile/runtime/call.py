@@ -44,8 +44,8 @@ class CompiledGraph:
         if in_pipeline_trial():
             args = tuple(map(_initialised, args, convention.inputs))
         _check_aliases(args, convention.inputs)
-        plain = list(map(_unwrapped, args, convention.inputs))
-        plain += [_extra_input(args[source], operand) for source, operand in convention.extra_inputs]
+        plain = list(map(unwrapped, args, convention.inputs))
+        plain += with_extra_inputs(args, convention)[len(args) :]
         # DDP's graph splitting makes a first call on fake tensors, to learn the inputs of the next piece.
         is_alone = self.group.size == 1 or is_faking()
         returned, call = (self.compiled(*plain), 0) if is_alone else self._run(args, plain)
@@ -164,7 +164,7 @@ def _initialised(x: Any, formal: Input) -> Any:
     return x.new_empty_strided(x.shape, x.stride()).copy_(x).zero_()
 
 
-def _unwrapped(x: Any, formal: Input) -> Any:
+def unwrapped(x: Any, formal: Input) -> Any:
     if not isinstance(x, lazy.LazyTensor):
         return x
     if formal.form is Form.FORMULA:
@@ -190,8 +190,11 @@ def _check_aliases(args: Sequence[Any], formals: Sequence[Input]) -> None:
         )
 
 
-def _extra_input(x: Any, operand: int | None) -> Any:
-    return x._contents.boundary.length(x) if operand is None else x._contents.operands[operand]
+def with_extra_inputs(args: Sequence[Any], convention: CallingConvention) -> list[Any]:
+    def extra(x: Any, operand: int | None) -> Any:
+        return x._contents.boundary.length(x) if operand is None else x._contents.operands[operand]
+
+    return [*args, *(extra(args[source], operand) for source, operand in convention.extra_inputs)]
 
 
 def _comparable(x: Any) -> Any:

@@ -70,10 +70,21 @@ class Contents:
     has_gathered_view: bool = False
     #: Whether `data` is a copy that no graph has saved, in the tensor's own order of dimensions.
     is_writable: bool = False
+    #: Whether eager ops take it as a plain tensor, since no other rank has a part of it.
+    is_whole: bool = False
 
     @property
     def like(self) -> Tensor:
         return self.data
+
+    @property
+    def stored(self) -> Tensor:
+        """What Dynamo sees of it."""
+        return self.data
+
+    def flatten(self) -> tuple[list[str], Any]:
+        """For Dynamo. The metadata holds no length, so one graph serves all. It ends with a subclass's own."""
+        return ["_stored"], (self.boundary, self.group, self.is_materialized, None)
 
     def free_copy(self) -> Contents | None:
         """A copy that costs nothing, as of a value that is yet to be computed."""
@@ -98,6 +109,10 @@ class View(NamedTuple):
 
 class ViewContents:
     """Those of a view. It reads through to its `base`, a sharded tensor, whatever becomes of that."""
+
+    is_whole = False
+    stored = Contents.stored
+    flatten = Contents.flatten
 
     def __init__(self, base: Any, view: View, like: Tensor) -> None:
         self.base, self._view, self.like, self.shard = base, view, like, view.shard

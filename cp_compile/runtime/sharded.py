@@ -89,11 +89,16 @@ class ShardedTensor(LazyTensor):
     def _stored(self) -> Tensor:
         self._notice_writes()
         contents = self._contents
-        data = contents.data
+        data = contents.stored
         if not contents.is_materialized:
             # A local size that looked static on some ranks only would make the ranks recompile at different times.
             maybe_mark_dynamic(data, contents.boundary.dim)
         return data
+
+    @property
+    def _nodes(self) -> Tensor:
+        """Of one whose rows are packed."""
+        return self._contents.nodes  # type: ignore[union-attr]
 
     def _shard(self) -> Shard:
         return self._contents.shard or self._shard_between_graphs()
@@ -108,7 +113,8 @@ class ShardedTensor(LazyTensor):
 
     def _is_sharded(self) -> bool:
         """Whether reading all of it would take a gather."""
-        return not self._contents.is_materialized and self._contents.gathered is None
+        contents = self._contents
+        return not (contents.is_materialized or contents.is_whole) and contents.gathered is None
 
     def _local_under(self, shard: Shard, timeout: float | None = None) -> Tensor:
         """This rank's part under another placement. Every rank must ask for it."""
@@ -147,12 +153,9 @@ class ShardedTensor(LazyTensor):
     def _write_back(self, full_tensor: Tensor) -> None:
         self._stored.copy_(self._shard().take(full_tensor, self._contents.group.rank))
 
-    # Dynamo sees the stored tensor as an input. The metadata holds no length, so one graph serves all.
-
     def __tensor_flatten__(self) -> tuple[list[str], Any]:
         self._notice_writes()
-        contents = self._contents
-        return ["_stored"], (contents.boundary, contents.group, contents.is_materialized)
+        return self._contents.flatten()  # type: ignore[misc]
 
     def _is_view(self) -> bool:
         """Dynamo would replay a view on a fake base, with a new symbol for each of its arguments."""
@@ -160,10 +163,9 @@ class ShardedTensor(LazyTensor):
 
     @staticmethod
     def __tensor_unflatten__(tensors: Any, metadata: Any, shape: Any, strides: Any) -> ShardedTensor:
-        boundary, group, is_materialized = metadata
-        return ShardedTensor(
-            Contents(tensors["_stored"], boundary, group, "traced", None, is_materialized), shape, strides
-        )
+        boundary, group, is_materialized, special = metadata
+        contents = Contents(tensors["_stored"], boundary, group, "traced", None, is_materialized)
+        return ShardedTensor(special[0](contents, tensors, *special[1:]) if special else contents, shape, strides)
 
     @untraced
     def __repr__(self) -> str:  # type: ignore[override]

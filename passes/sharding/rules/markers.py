@@ -31,4 +31,5 @@ def _named_axis(node: Node, sharding: Sharding) -> OpStrategy:
 declare(ops.to_local, seed=_boundary)
 declare(ops.from_local, seed=_boundary, is_costly=True)
 declare(ops.sequence_axis, seed=_named_axis, is_costly=True)
+declare(ops.pack_rows, ops.unpack_rows, seed=lambda *_: None)  # they are gone by then, but the passes must run
 declare(ops.probe, exposes_operand=True)

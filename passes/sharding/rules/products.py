@@ -17,6 +17,13 @@ equation(aten.baddbmm, "b m k, b k n -> b m n", has_addend=True, is_costly=True)
 equation(aten.mv, "m k, k -> m")
 equation(aten.dot, "k, k ->")
 
+#: By the ranks of a grouped product's operands: where each of them, and each result, has its rows.
+GROUPED_DIMS: dict[tuple[int, ...], tuple[list[int | None], list[int | None]]] = {
+    (2, 3, 1): ([0, None, None], [0]),  # rows times weights
+    (2, 2, 1): ([1, 0, None], [None]),  # the gradient of the weights
+    (2, 3, 1, 2): ([0, None, None, 0], [0, None]),  # both gradients
+}
+
 
 @rule(
     aten._grouped_mm,
@@ -28,12 +35,7 @@ def _grouped_product(node: Node, offer: Offer, sharding: Sharding) -> OpStrategy
     """Consecutive rows go to one expert. A rank finds the borders between experts among its own rows."""
     operands, results = tensor_operands(node), results_of(node)
     ndims = [value(x).ndim for x in operands]
-    layouts: dict[tuple[int, ...], tuple[list[int | None], list[int | None]]] = {
-        (2, 3, 1): ([0, None, None], [0]),  # rows times weights
-        (2, 2, 1): ([1, 0, None], [None]),  # the gradient of the weights
-        (2, 3, 1, 2): ([0, None, None, 0], [0, None]),  # both gradients
-    }
-    dims = layouts.get(tuple(ndims))
+    dims = GROUPED_DIMS.get(tuple(ndims))
     if not dims or len(dims[1]) != len(results):
         return None
     if dims[offer.is_result][offer.slot] != offer.shard.dim:

@@ -43,7 +43,7 @@ class Sorted(Unordered):
         return *super()._key(), self.order
 
 
-def _sort_order(index: Node) -> tuple[Node | None, int]:
+def sort_order(index: Node) -> tuple[Node | None, int]:
     """``(order, k)`` if `index` is ``order // k`` for the order of a sorted vector."""
     copies = 1
     if packet(index) is aten.floor_divide or (packet(index) is aten.div and index.kwargs.get("rounding_mode")):
@@ -57,7 +57,7 @@ def within_rank(node: Node, table: Shard | None, values: Shard | None, wanted: S
     named = arguments(node)
     *skipped, index = named["indices"]
     dim, is_read, fake = len(skipped), "values" not in named, value(named["self"])
-    order, copies = _sort_order(index) if index and not any(skipped) else (None, 1)
+    order, copies = sort_order(index) if index and not any(skipped) else (None, 1)
     if order is None or not same(value(index).shape[0], fake.shape[dim] * copies):
         return None
     if not is_read and isinstance(values, Sorted):
