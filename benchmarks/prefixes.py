@@ -4,14 +4,19 @@ torchrun --standalone --nproc-per-node 2 benchmarks/prefixes.py
 """
 
 import functools
+import itertools
+import random
 import statistics
+import tempfile
 import time
 from unittest import mock
 
 import harness
 import recipes
+import tokenizers
 import torch
 import torch.nn.functional as F
+import transformers
 from harness import Table, beside_ours, race, seconds
 
 import cp_compile
@@ -79,6 +84,61 @@ def steps(device, lengths):
     table.finish()
 
 
+class _Clock(transformers.TrainerCallback):
+    def __init__(self):
+        self.times = []
+
+    def on_step_end(self, *_, **__):
+        self.times.append(time.perf_counter())
+
+
+def _trainer(name, length, folder):
+    """TRL's defaults, but for float32 and the sizes."""
+    import datasets
+    import trl
+
+    vocabulary = tokenizers.Tokenizer(tokenizers.models.WordLevel({f"w{i}": i for i in range(8192)}, "w0"))
+    vocabulary.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=vocabulary, pad_token="w0", eos_token="w1")
+    recipes.llama(torch.device("cpu")).save_pretrained(folder)
+    rows, share = BATCHES["a pair" if name == "DPO" else "8 rollouts"]
+    draw, prompt = random.Random(0), int(share * length)
+    sizes = {"prompt": prompt} | dict.fromkeys(("chosen", "rejected") if name == "DPO" else (), length - prompt - 1)
+    texts = [
+        {key: "".join(f" w{draw.randrange(2, 8192)}" for _ in range(n)) for key, n in sizes.items()} for _ in range(8)
+    ]
+    common = {"train_dataset": datasets.Dataset.from_list(texts), "processing_class": tokenizer}
+    arguments = {"max_steps": 6, "use_cpu": not torch.cuda.is_available(), "bf16": False, "save_strategy": "no"}
+    if name == "DPO":
+        config = trl.DPOConfig(folder, per_device_train_batch_size=1, max_length=None, **arguments)
+        return trl.DPOTrainer(folder, args=config, **common)
+    arguments |= {
+        "per_device_train_batch_size": rows,
+        "num_generations": rows,
+        "max_completion_length": length - prompt,
+    }
+    return trl.GRPOTrainer(folder, _reward, trl.GRPOConfig(folder, **arguments), **common)
+
+
+def _reward(completions, **_):
+    return [float(text.count("1")) for text in completions]
+
+
+def trainers(device, lengths):
+    """The median of the last three of six steps. GRPO's include generating the completions."""
+    table = Table("prefixes-trl", "trainer", "row", "a step", "with `share_prefixes=False`")
+    for name, length in itertools.product(("DPO", "GRPO"), lengths):
+        times = {}
+        for contender, shares in (("ours", True), ("plain", False)):
+            with tempfile.TemporaryDirectory() as folder:
+                trainer = cp_compile.prepare(_trainer(name, length, folder), share_prefixes=shares)
+                trainer.add_callback(clock := _Clock())
+                trainer.train()
+            times[contender] = statistics.median(b - a for a, b in itertools.pairwise(clock.times[-4:]))
+        table.row(name, length, seconds(times["ours"]), beside_ours(times, "plain"))
+    table.finish()
+
+
 def unshared(device, lengths):
     """The search is timed alone, since it is far below a step's noise."""
     model, table = recipes.llama(device), Table("unshared", "8 rows of", "step", "search for prefixes")
@@ -128,4 +188,5 @@ def head(device, lengths):
 
 
 if __name__ == "__main__":
-    harness.main(__doc__, {"steps": (steps, [2048, 6144]), "unshared": (unshared, [128, 2048]), "head": (head, [8192])})
+    tables = {"steps": (steps, [2048, 6144]), "unshared": (unshared, [128, 2048]), "head": (head, [8192])}
+    harness.main(__doc__, tables | {"trainers": (trainers, [2048])})

@@ -102,5 +102,4 @@ def _compile(job: Job, inductors_options: dict[str, Any]) -> Callable[..., Any]:
     if settings.compiler == "eager":
         return aot.without_inductor(job.module, job.inputs, run_passes)
     key = job.group, settings.strict, settings.chunk_logits, job.convention.averaged, job.replays, EQUATIONS
-    key += (job.prefix_keys,)
-    return aot.with_inductor(job.module, job.inputs, run_passes, repr(key), inductors_options)
+    return aot.with_inductor(job.module, job.inputs, run_passes, repr((key, job.prefix_keys)), inductors_options)

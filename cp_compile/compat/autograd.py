@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import _StopRecomputationError
 
-from cp_compile.compat.tensors import real_tensors
+from cp_compile.compat.tensors import is_torch_function, real_tensors
 
 StopRecomputation = _StopRecomputationError
 
@@ -39,6 +39,12 @@ def compiled_backward(outputs: Sequence[Any], since: int) -> Any:
 def has_hooks(x: Tensor) -> bool:
     """Other than ours."""
     return bool(x._post_accumulate_grad_hooks) or not all(map(_is_ours, (x._backward_hooks or {}).values()))
+
+
+def is_gradient_watched(x: Tensor) -> bool:
+    """By the user. Torch's own hooks, such as FSDP2's, only wait for it."""
+    hooks = (getattr(hook, "func", hook) for hook in (x._backward_hooks or {}).values() if not _is_ours(hook))
+    return x.retains_grad or not all(map(is_torch_function, hooks))
 
 
 def hook_once(x: Tensor, hook: Callable[..., Any]) -> None:
@@ -116,11 +122,12 @@ _TRANSPARENT = ("ToCopyBackward0", "CloneBackward0", "AliasBackward0", "Register
 
 def embedded_ids(x: Tensor) -> list[Tensor] | None:
     """If only an embedding's ids tell apart the rows of the gradient of `x` on its way back: those, if any."""
-    node, number = x.grad_fn, x.output_nr
+    node: Any = x.grad_fn
+    number = x.output_nr
     while node is not None:
         name, edges = node.name(), [edge for edge in node.next_functions if edge[0] is not None]
         if name == "EmbeddingBackward0":
-            ids = node._saved_indices  # type: ignore[attr-defined]
+            ids = node._saved_indices
             return [ids] if ids.shape == x.shape[:-1] else None
         if name == "AddBackward0":  # of positions, which all rows share
             shapes = [each._input_metadata[i].shape for each, i in edges]
@@ -128,10 +135,10 @@ def embedded_ids(x: Tensor) -> list[Tensor] | None:
             if not edges:
                 return []
         elif name == "MulBackward0":
-            if node.next_functions[1][0] is not None or node._saved_other.numel() != 1:  # type: ignore[attr-defined]
+            if node.next_functions[1][0] is not None or node._saved_other.numel() != 1:
                 return None
         elif name == "ViewBackward0":
-            if tuple(node._saved_self_sym_sizes) != x.shape:  # type: ignore[attr-defined]
+            if tuple(node._saved_self_sym_sizes) != x.shape:
                 return None
         elif name not in _TRANSPARENT:
             return None

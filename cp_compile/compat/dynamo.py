@@ -119,10 +119,10 @@ def set_compiled_call(module: torch.nn.Module, call: Callable[..., Any]) -> None
 def replacing_hooks(module: torch.nn.Module, name: str, hook: Callable[..., Any]) -> Iterator[None]:
     """Have one `hook` run in the place of all forward hooks that have this name. Only the first of those comes back."""
     hooks = module._forward_hooks
-    first, *others = [key for key, each in hooks.items() if getattr(each, "__name__", "") == name] or [None]
-    for key in others:
+    keys = [key for key, each in hooks.items() if getattr(each, "__name__", "") == name]
+    for key in keys[1:]:
         del hooks[key]
-    original = {} if first is None else {first: hooks[first]}
+    original = {key: hooks[key] for key in keys[:1]}
     hooks.update(dict.fromkeys(original, hook))
     try:
         yield

@@ -1,27 +1,27 @@
-"""The eager ops that keep shared prefixes packed: copies, casts and sums, as wrappers and autograd make them."""
+"""The eager ops that keep shared prefixes packed: copies, casts, scalings and sums, as wrappers and autograd make."""
 
 from typing import Any
 
 from torch import Tensor
 
-from cp_compile.compat.tensors import pytree
 from cp_compile.passes.nodes import aten
 from cp_compile.runtime.packed import packing_of, wrapped
 
-_OPERANDS = {aten.clone.default: 1, aten._to_copy.default: 1, aten.add.Tensor: 2}
+#: How many of each op's arguments must be packed. Any other is a scalar.
+_OPERANDS = {aten.clone.default: 1, aten._to_copy.default: 1, aten.mul.Tensor: 1, aten.add.Tensor: 2}
 
 
 def run_packed(op: Any, args: Any, kwargs: Any) -> Any:
     """NotImplemented if the op needs the rows."""
-    operands = args[: _OPERANDS.get(op, 0)]
-    packing = packing_of(operands[0]) if operands else None
-    if packing is None or operands[0]._contents.gathered is not None:
+    count = _OPERANDS.get(op, 0)
+    packing = packing_of(args[0]) if count else None
+    if packing is None or args[0]._contents.gathered is not None:
         return NotImplemented
-    if any(packing_of(x) != packing or x.shape != operands[0].shape for x in operands[1:]):
+    first, operands, others = args[0], args[:count], args[count:]
+    are_alike = all(packing_of(x) == packing and x.shape == first.shape for x in operands)
+    stays = (kwargs.get("device") or first.device) == first.device and (
+        kwargs.get("dtype") or first.dtype
+    ).is_floating_point
+    if not (are_alike and stays) or any(isinstance(x, Tensor) and (x.ndim or not packing.is_sum) for x in others):
         return NotImplemented
-    if (
-        kwargs.get("device") not in (None, operands[0].device)
-        or not (kwargs.get("dtype") or operands[0].dtype).is_floating_point
-    ):
-        return NotImplemented
-    return wrapped(op(*pytree.tree_map_only(Tensor, lambda x: x._contents.inner, args), **kwargs), packing)
+    return wrapped(op(*(x._contents.inner for x in operands), *others, **kwargs), packing)

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from cp_compile.attention.ops import attention
-from cp_compile.compat.autograd import embedded_ids
+from cp_compile.compat.autograd import embedded_ids, in_backward, is_gradient_watched
 from cp_compile.compat.sizes import hint
 from cp_compile.compat.tensors import is_wrapper, uncounted, write_count
 from cp_compile.ir.convention import Form, TokenDims
@@ -78,23 +78,24 @@ class Search:
     def _is_long(self, tree: PrefixTree) -> bool:
         return min(tree.size, tree.shape[1]) >= MIN_TOKENS_PER_RANK * self._group.size
 
+    def _can_be_packed(self, number: int, x: Tensor) -> bool:
+        """A reentrant checkpoint makes leaves in the backward pass, whose gradients it only passes on."""
+        is_read = x.requires_grad and (is_gradient_watched(x) or (x.is_leaf and not in_backward()))
+        return x.is_contiguous() and not (is_read or self._formals[number].escapes)
+
     def _first_look(self, args: Sequence[Any], packings: Mapping[int, Packing], read: Callable[[int], Any]) -> Request:
-        usable = {i: x for i, x in packings.items() if not (self._formals[i].escapes or args[i].retains_grad)}
+        usable = {i: x for i, x in packings.items() if self._can_be_packed(i, args[i])}
         if usable:
             number, (tree, dims, _) = next(iter(usable.items()))
             usable = {i: x for i, x in usable.items() if x.tree.shape == tree.shape}
             tree = tree.refined([x.tree.nodes for x in usable.values() if x.tree is not tree], self._group)
             return Request(args, tree, (number, dims), {i: x.dims for i, x in usable.items()})
         if self._source is None or packings:
-            raise CannotShare("the graph returns a view of its input, or that retains its gradient")
+            raise CannotShare("the graph returns a view of its input, or its gradient is read")
         x, packed = args[self._source], {}
         keys = [read(self._source)]
         if x.requires_grad and torch.is_grad_enabled():
-            ids = (
-                embedded_ids(x)
-                if x.is_contiguous() and not (x.retains_grad or self._formals[self._source].escapes)
-                else None
-            )
+            ids = embedded_ids(x) if self._can_be_packed(self._source, x) else None
             if ids is None:
                 raise CannotShare("an input needs a gradient for each row")
             keys, packed = [*keys, *ids], {self._source: _BATCH_FIRST}

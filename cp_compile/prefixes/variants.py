@@ -169,7 +169,7 @@ def _places_of_symbols(examples: Sequence[Any]) -> dict[Any, tuple[int, Callable
     """For each of Dynamo's symbols, an input and how to read it there."""
     places: dict[Any, tuple[int, Callable[[Any], int]]] = {}
     for number, x in enumerate(examples):
-        sizes: list[tuple[Any, Callable[[Any], int]]] = [(x, int)]
+        sizes: list[tuple[Any, Any]] = [(x, int)]
         if isinstance(x, Tensor) and x.layout == torch.strided:
             for method in (Tensor.size, Tensor.stride):
                 sizes += [(method(x, dim), functools.partial(method, dim=dim)) for dim in range(x.ndim)]

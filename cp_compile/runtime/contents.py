@@ -111,8 +111,8 @@ class ViewContents:
     """Those of a view. It reads through to its `base`, a sharded tensor, whatever becomes of that."""
 
     is_whole = False
-    stored = Contents.stored
-    flatten = Contents.flatten
+    stored: Any = Contents.stored
+    flatten: Any = Contents.flatten
 
     def __init__(self, base: Any, view: View, like: Tensor) -> None:
         self.base, self._view, self.like, self.shard = base, view, like, view.shard

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -13,6 +14,7 @@ from torch import Tensor
 from cp_compile.comm.collectives import reduced_dtype
 from cp_compile.comm.group import Group
 from cp_compile.comm.shuffle import Shuffle
+from cp_compile.compat.autograd import in_backward, is_gradient_watched
 from cp_compile.compat.tensors import is_fake
 from cp_compile.ir.convention import BoundaryShard, TokenDims
 from cp_compile.ir.layout import Layout, Shard
@@ -21,6 +23,12 @@ from cp_compile.runtime.contents import Contents, Lineage
 from cp_compile.runtime.lazy import untraced
 from cp_compile.runtime.prefix_tree import PrefixTree
 from cp_compile.runtime.sharded import Origin, ShardedTensor, full, meet, plain, take_apart
+
+_GRADIENT_OF_ROWS = (
+    "cp_compile: the rows of this batch share prefixes, so a tensor that goes into a compiled graph got only the sum "
+    "of their gradients. To read each row's, call retain_grad or add your hook before that graph runs, or set "
+    "share_prefixes=False."
+)
 
 
 class Packing(NamedTuple):
@@ -84,6 +92,8 @@ class PackedContents(Contents):
     @functools.cached_property
     def data(self) -> Tensor:  # type: ignore[override]
         group, nodes, size = self.group, self.nodes, self.packing.tree.size if self.packing else 0
+        if self.packing and self.packing.is_sum and not in_backward():
+            raise RuntimeError(_GRADIENT_OF_ROWS)
         if not is_fake(nodes):
             meet(self, Lineage.after(size, [self]), self.timeout)
         shard = self.boundary.shard(nodes.shape[1], group.size)
@@ -162,7 +172,7 @@ def _one_row(by_node: Tensor, packing: Packing, group: Group, identity: str, tim
 class _Packed(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, packing: Packing) -> Tensor:
-        ctx.packing, (tree, dims, _) = packing, packing
+        ctx.packing, ctx.rows, (tree, dims, _) = packing, weakref.ref(x), packing
         ctx.set_materialize_grads(False)
         if packing_of(x) == packing:
             return x._contents.inner.detach()  # type: ignore[attr-defined]
@@ -181,6 +191,8 @@ class _Packed(torch.autograd.Function):
     @staticmethod
     @untraced
     def backward(ctx: Any, grad: Tensor | None) -> tuple[Any, ...]:
+        if (rows := ctx.rows()) is not None and is_gradient_watched(rows):
+            raise RuntimeError(_GRADIENT_OF_ROWS)
         return None if grad is None else wrapped(grad, ctx.packing._replace(is_sum=True)), None
 
 

@@ -155,7 +155,7 @@ class ShardedTensor(LazyTensor):
 
     def __tensor_flatten__(self) -> tuple[list[str], Any]:
         self._notice_writes()
-        return self._contents.flatten()  # type: ignore[misc]
+        return self._contents.flatten()
 
     def _is_view(self) -> bool:
         """Dynamo would replay a view on a fake base, with a new symbol for each of its arguments."""

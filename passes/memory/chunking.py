@@ -33,7 +33,8 @@ _RECOMPUTED = (CheckpointPolicy.MUST_RECOMPUTE, CheckpointPolicy.PREFER_RECOMPUT
 
 def chunk_logits(graph: Graph, job: Job) -> None:
     backward = downstream(graph, tangents(graph))
-    for head in [node for node in graph.nodes if node not in backward and is_head(node, job.group.size)]:
+    is_packed = job.prefix_keys is not None  # a dry run has a number in the place of the tree's symbolic size
+    for head in [node for node in graph.nodes if node not in backward and is_head(node, job.group.size, is_packed)]:
         if head.users:
             drop_shape_readers(graph, Region(head).exits)
             with contextlib.suppress(Unsupported):

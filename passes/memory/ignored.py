@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Collection, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch.fx import Node
 
@@ -12,8 +12,8 @@ from cp_compile.passes.nodes import aten, downstream, is_tensor, packet, prims, 
 from cp_compile.passes.sharding.rules import rule_for
 
 #: A skipped token gets another's results. These ops keep those finite, so that a zero still cancels them.
-_TAME = (*SAME_ROWS, prims.convert_element_type, aten.neg, aten.abs, aten.log, aten.eq, aten.where)
-_TAME += (aten.add, aten.sub, aten.mul, aten.div)
+_TAME: tuple[Any, ...] = (*SAME_ROWS, prims.convert_element_type, aten.neg, aten.abs, aten.log, aten.eq, aten.where)
+_TAME += (aten.select, aten.add, aten.sub, aten.mul, aten.div)
 
 
 class Mask(NamedTuple):

@@ -18,10 +18,10 @@ BY_INDEX = (aten.gather, aten.scatter, aten.scatter_add)
 REDUCTIONS = (aten.sum, aten.amax, aten.amin, aten.argmax, aten.argmin)
 
 
-def is_head(node: Node, ranks: int = 1) -> bool:
+def is_head(node: Node, ranks: int, may_grow: bool = False) -> bool:
     """Whether it is a linear layer whose result is worth chunking, once `ranks` have divided its rows.
 
-    The node may be Dynamo's or ATen's.
+    The node may be Dynamo's or ATen's. Rows that `may_grow` count as symbolic ones.
     """
     if node.target is F.linear and not node.kwargs:
         hidden = node.args[0]
@@ -35,7 +35,7 @@ def is_head(node: Node, ranks: int = 1) -> bool:
     )
     if not (lead and isinstance(inner, int) and isinstance(width, int)) or width < max(NARROWEST, 2 * inner):
         return False
-    return not isinstance(rows, int) or rows * width >= FEWEST
+    return may_grow or not isinstance(rows, int) or rows * width >= FEWEST
 
 
 def is_pointwise(node: Node) -> bool:

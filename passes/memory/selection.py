@@ -67,8 +67,8 @@ def _replace(graph: Graph, tiles: Tiles) -> None:
     with Builder(graph).before(tiles.selection) as build:
         subgraph = TileGraph(tiles, build)
         code = subgraph.code(tiles.selection)
-        operands = [*subgraph.rows.values()], [*subgraph.shared.values()], []
-        call = build(ops.by_rows, *operands, code, ["rows"] * 2, 1, most, False, "", None)
+        rows, shared = list(subgraph.rows.values()), list(subgraph.shared.values())
+        call = build(ops.by_rows, rows, shared, [], code, ["rows"] * 2, 1, most, False, "", None)
         for item in list(tiles.selection.users):
             shape = value(item).shape
             by_query = build.reshape(build.item(call, item.args[1]), [tiles.length, math.prod(shape[:-2]), shape[-1]])

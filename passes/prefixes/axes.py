@@ -145,7 +145,7 @@ class TokenAxes:
                 if any(isinstance(placement, Shard) and not x for placement, x in zip(placements, found)):
                     return None
             columns.append(found)
-        everything = [Axes(*pair, axes.order if any(pair) else None) for pair in zip(*columns)]
+        everything = [Axes(a, b, axes.order if a or b else None) for a, b in zip(*columns)]
         if not everything[slot + operands * is_result].is_like(axes):
             return None
         if axes.order and any(x.order and not _stays_merged(x, axes) for x in everything):

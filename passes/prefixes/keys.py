@@ -99,7 +99,7 @@ def _fault(checks: _Checks, mask: Mask, length: int) -> str | None:
     return None
 
 
-def _extracted(graph: Graph, results: Any) -> tuple[GraphModule, list[int]]:
+def _extracted(graph: Graph, results: Any) -> tuple[GraphModule, list[Any]]:
     """The function that gives `results`, and the numbers of the inputs that it takes."""
     ends: list[Node] = []
     torch.fx.map_arg(results, ends.append)

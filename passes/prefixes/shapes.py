@@ -11,19 +11,22 @@ from cp_compile.passes.builder import Builder
 from cp_compile.passes.nodes import aten, value
 from cp_compile.passes.prefixes.axes import Axes
 
+#: The kind of a factor that is neither the rows (0) nor the tokens (1).
+_OTHER = 2
 
-def _factored(shape: Sequence[Size], axes: Axes, rows: Size, length: Size) -> list[list[tuple[Size, int | None]]]:
-    """Each dimension's factors from the outermost, each with 0 if it is the rows, 1 if the tokens, and else None."""
-    found: list[list[tuple[Size, int | None]]] = [[(size, None)] for size in shape]
+
+def _factored(shape: Sequence[Size], axes: Axes, rows: Size, length: Size) -> list[list[tuple[Size, int]]]:
+    """Each dimension's factors from the outermost, each with its kind."""
+    found: list[list[tuple[Size, int]]] = [[(size, _OTHER)] for size in shape]
     present = [(axis, kind) for kind, axis in enumerate(axes[:2]) if axis]
     for axis, kind in present:
-        found[axis.dim] = [(axis.outer, None), ((rows, length)[kind], kind), (axis.inner, None)]
+        found[axis.dim] = [(axis.outer, _OTHER), ((rows, length)[kind], kind), (axis.inner, _OTHER)]
     if len(present) == 2 and present[0][0].dim == present[1][0].dim:
         (first, a), (second, b) = sorted(present, key=lambda each: nominal(each[0].outer))
         sizes = [shape[first.dim] // (axis.outer * axis.inner) for axis in (first, second)]
         between = second.outer // (first.outer * sizes[0])
-        found[first.dim] = [(first.outer, None), ((rows, length)[a], a), (between, None), ((rows, length)[b], b)]
-        found[first.dim].append((second.inner, None))
+        found[first.dim] = [(first.outer, _OTHER), ((rows, length)[a], a), (between, _OTHER), ((rows, length)[b], b)]
+        found[first.dim].append((second.inner, _OTHER))
     return found
 
 
@@ -35,9 +38,9 @@ def resized(fake: Tensor, axes: Axes, rows: Size, length: Size) -> list[Size]:
 def _layout(fake: Tensor, axes: Axes, rows: Size, length: Size) -> tuple[list[Size], list[int]]:
     """The factors of all dimensions, and the permutation that puts the rows and the tokens first."""
     factors = [
-        x for each in _factored(fake.shape, axes, rows, length) for x in each if x[1] is not None or nominal(x[0]) != 1
+        x for each in _factored(fake.shape, axes, rows, length) for x in each if x[1] != _OTHER or nominal(x[0]) != 1
     ]
-    order = sorted(range(len(factors)), key=lambda i: 2 if factors[i][1] is None else factors[i][1])
+    order = sorted(range(len(factors)), key=lambda i: factors[i][1])
     return [size for size, _ in factors], order
 
 

@@ -101,7 +101,8 @@ def _by_order(node: Node, axes: TokenAxes) -> TokenStrategy | None:
     copies, rows = sort_order(index)[1], held._replace(is_index=False)
     if not all(x and same(x.inner % copies, 0) for x in held[:2]):
         return None
-    table = Axes(*(Axis(0, x.outer, x.inner // copies) for x in held[:2] if x))
+    batch, sequence = (Axis(0, x.outer, x.inner // copies) for x in held[:2] if x)
+    table = Axes(batch, sequence)
     if not same(value(index).shape[0], value(named["self"]).shape[0] * copies):
         return None
     if "values" not in named:

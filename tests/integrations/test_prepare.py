@@ -61,6 +61,7 @@ def test_a_run_equals_the_one_without_us(launch, tmp_path, name, world):
     for run in found:
         assert_close(tensors(run), tensors(expected))
         assert_sharded(run, cp)
+        assert name not in ("DPO", "GRPO") or any(x.computed < x.tokens for x in run.measurement.prefixes)
     if arguments.get("resumes"):  # the summary covers the second half alone
         expected.logged.pop(key := next(key for key in expected.logged if key.startswith("train_loss")))
         found[0].logged.pop(key)

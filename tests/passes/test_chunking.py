@@ -205,3 +205,44 @@ def _autocast():
 
 def test_chunks_under_autocast(pool):
     pool.run(2, _autocast)
+
+
+def _chosen(x, y):
+    return x.log_softmax(-1).gather(-1, y.clamp(min=0)[..., None])[..., 0]
+
+
+#: Each loss, and for each of its passes whether that computes the ignored tokens.
+IGNORING = {
+    "ignore_index": (entropy, [False]),
+    "masked for each token": (lambda x, y: _chosen(x, y).masked_fill(y < 0, 0), [False, False]),
+    "masked late": (lambda x, y: _chosen(x, y).exp() * (y >= 0), [True, False]),
+    "a z-loss on all": (lambda x, y: entropy(x, y) + x.logsumexp(-1).square().mean(), [True]),
+}
+
+
+def _ignoring(name):
+    loss, computes_all = IGNORING[name]
+    x, labels = torch.randn(2, 120, 8), tokens(120, vocabulary=VOCABULARY)
+    labels[:, :100] = -100  # the others are all on rank 0
+    with small_chunks(), mock.patch.object(chunked, "_in_chunks", wraps=chunked._in_chunks) as runs:
+        check(Model(loss), x, labels)
+    counts = [len(call.args[0][0]) for call in runs.call_args_list]
+    assert len(counts) == len(computes_all), counts
+    assert all(count == 80 if is_all else count <= 15 for count, is_all in zip(counts, computes_all)), counts
+
+
+@pytest.mark.parametrize("name", IGNORING)
+def test_ignored_tokens_are_skipped_and_the_others_shared_evenly(pool, name):
+    pool.run(3, _ignoring, name)
+
+
+def _ignored_nan():
+    head, x, labels = nn.Linear(8, VOCABULARY), torch.randn(2, 23, 8), tokens(23, vocabulary=VOCABULARY)
+    x[1, 5], labels[:, :15] = torch.nan, -100
+    with small_chunks():
+        loss = cp(lambda x: entropy(head(x), labels))(cp_compile.shard(x, 1))
+    assert loss.isfinite() and torch.autograd.grad(loss, head.bias)[0].isnan().all()
+
+
+def test_an_ignored_token_still_spreads_its_nan(pool):
+    pool.run(2, _ignored_nan)

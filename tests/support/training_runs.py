@@ -136,7 +136,7 @@ def sft(folder, cp, lora=False, options=None, **arguments):
 def dpo(folder, cp):
     import trl
 
-    columns = {"prompt": (30, 50), "chosen": (10, 40), "rejected": (10, 40)}
+    columns = {"prompt": (60, 90), "chosen": (10, 40), "rejected": (10, 40)}
     trainer = trl.DPOTrainer(
         saved_model(folder),
         args=trl.DPOConfig(folder / "out", **ARGUMENTS),
