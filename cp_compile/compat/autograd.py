@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import _StopRecomputationError
 
-from cp_compile.compat.tensors import is_torch_function, real_tensors
+from cp_compile.compat.tensors import real_tensors
 
 StopRecomputation = _StopRecomputationError
 
@@ -42,9 +42,9 @@ def has_hooks(x: Tensor) -> bool:
 
 
 def is_gradient_watched(x: Tensor) -> bool:
-    """By the user. Torch's own hooks, such as FSDP2's, only wait for it."""
+    """By the user. FSDP2's hooks only wait for it."""
     hooks = (getattr(hook, "func", hook) for hook in (x._backward_hooks or {}).values() if not _is_ours(hook))
-    return x.retains_grad or not all(map(is_torch_function, hooks))
+    return x.retains_grad or not all(str(getattr(x, "__module__", "")).startswith("torch.distributed.") for x in hooks)
 
 
 def hook_once(x: Tensor, hook: Callable[..., Any]) -> None:
@@ -116,34 +116,31 @@ def are_saved_tensors_copied() -> bool:
     return hooks is not None and getattr(hooks[0], "__module__", None) != "torch.utils.checkpoint"
 
 
-#: Autograd's nodes that pass a gradient on in the same way for each token. FSDP2's only waits for it.
-_TRANSPARENT = ("ToCopyBackward0", "CloneBackward0", "AliasBackward0", "RegisterPostBackwardFunctionBackward")
+#: The nodes of FSDP2's function that waits for its inputs' gradients, and of a reentrant checkpoint.
+_FSDP_NODE, CHECKPOINT_NODE = "RegisterPostBackwardFunctionBackward", "CheckpointFunctionBackward"
 
 
-def embedded_ids(x: Tensor) -> list[Tensor] | None:
-    """If only an embedding's ids tell apart the rows of the gradient of `x` on its way back: those, if any."""
-    node: Any = x.grad_fn
-    number = x.output_nr
-    while node is not None:
+def origins(x: Tensor) -> list[Any]:
+    """Autograd's nodes that the gradient of `x` reaches through copies, casts, scalings and sums.
+
+    Those that get its sum over the first dimension are left out.
+    """
+    found, pending = [], [(x.grad_fn, x.output_nr)]
+    node: Any
+    for node, number in pending:
         name, edges = node.name(), [edge for edge in node.next_functions if edge[0] is not None]
-        if name == "EmbeddingBackward0":
-            ids = node._saved_indices
-            return [ids] if ids.shape == x.shape[:-1] else None
-        if name == "AddBackward0":  # of positions, which all rows share
-            shapes = [each._input_metadata[i].shape for each, i in edges]
-            edges = [edge for edge, shape in zip(edges, shapes) if len(shape) == x.ndim and shape[0] > 1]
-            if not edges:
-                return []
-        elif name == "MulBackward0":
-            if node.next_functions[1][0] is not None or node._saved_other.numel() != 1:
-                return None
-        elif name == "ViewBackward0":
-            if tuple(node._saved_self_sym_sizes) != x.shape:
-                return None
-        elif name not in _TRANSPARENT:
-            return None
-        edges = [node.next_functions[number]] if name == _TRANSPARENT[-1] else edges
-        if len(edges) != 1:
-            return None
-        node, number = edges[0]
-    return None
+        is_scaling = name == "MulBackward0" and node.next_functions[1][0] is None and node._saved_other.numel() == 1
+        is_alias = name == "ViewBackward0" and tuple(node._saved_self_sym_sizes) == x.shape
+        if name == _FSDP_NODE:
+            pending.append(node.next_functions[number])
+        elif is_scaling or is_alias or name in ("ToCopyBackward0", "CloneBackward0", "AliasBackward0", "AddBackward0"):
+            shapes = (each._input_metadata[i].shape for each, i in edges)
+            pending += [edge for edge, shape in zip(edges, shapes) if len(shape) == x.ndim and shape[0] > 1]
+        else:
+            found.append(node)
+    return found
+
+
+def embedded_ids(node: Any) -> Tensor | None:
+    """If the node is that of a dense embedding."""
+    return node._saved_indices if node.name() == "EmbeddingBackward0" and not node._saved_sparse else None

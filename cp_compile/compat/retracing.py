@@ -3,12 +3,14 @@
 import contextlib
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
+from unittest import mock
 
 import sympy
 import torch
 from torch import Tensor
 from torch._dynamo.source import ConstantSource
 from torch._dynamo.utils import preserve_rng_state
+from torch._functorch._aot_autograd import graph_compile
 from torch._guards import TracingContext, tracing
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 from torch.utils._sympy.interp import sympy_interp
@@ -27,7 +29,8 @@ class Retracing:
         self.sizes: dict[Any, Any] = {}
         for number, (name, hint) in enumerate(hints.items()):
             source = ConstantSource(f"size{number}")
-            symbol = env.create_symbol(hint, source, DimDynamic.STATIC if is_static else DimDynamic.DYNAMIC)
+            kind = DimDynamic.STATIC if is_static else DimDynamic.DYNAMIC
+            symbol = env.create_symbol(hint, source, kind, positive=True if hint >= 0 else None)
             self.sizes[name] = env.create_symintnode(symbol, hint=hint, source=source)
         self._guards: Any = None
 
@@ -54,7 +57,10 @@ class Retracing:
     @contextlib.contextmanager
     def tracing(self) -> Iterator[None]:
         """As Dynamo does, it hides the work from dispatch modes, from checkpoints and from the generators."""
-        with real_tensors(), without_saved_tensor_hooks(), preserve_rng_state(), tracing(TracingContext(self._mode)):
+        # A graph with symbols compiles its backward pass at once. With donated buffers that would refuse retain_graph.
+        no_donations = mock.patch.object(graph_compile, "collect_bw_donated_buffer_idxs", lambda *_: [])
+        context = tracing(TracingContext(self._mode))
+        with real_tensors(), without_saved_tensor_hooks(), preserve_rng_state(), context, no_donations:
             yield
 
     def settle(self) -> None:

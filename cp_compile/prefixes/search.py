@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from cp_compile.attention.ops import attention
-from cp_compile.compat.autograd import embedded_ids, in_backward, is_gradient_watched
+from cp_compile.compat.autograd import embedded_ids, is_gradient_watched, origins
 from cp_compile.compat.sizes import hint
 from cp_compile.compat.tensors import is_wrapper, uncounted, write_count
 from cp_compile.ir.convention import Form, TokenDims
@@ -20,8 +20,8 @@ from cp_compile.passes.nodes import all_nodes, arguments, is_tensor, upstream, v
 from cp_compile.passes.prefixes.analysis import CannotShare
 from cp_compile.passes.prefixes.keys import Keys
 from cp_compile.prefixes.variants import Findings, Request, Variants
-from cp_compile.runtime.packed import Packing
-from cp_compile.runtime.prefix_tree import PrefixTree
+from cp_compile.runtime.packed import Packing, needs_only_sums
+from cp_compile.runtime.prefix_tree import LEAST_SAVED, PrefixTree
 
 _BATCH_FIRST = TokenDims(0, 1)
 _TOO_LITTLE = "the rows have too little in common"
@@ -36,7 +36,7 @@ def find_source(job: Job) -> int | None:
     inputs = graph.find_nodes(op="placeholder")
     plain = [x for x, formal in zip(inputs, job.convention.inputs) if formal.form is Form.PLAIN and not formal.is_state]
     rows = [x for x in plain if is_tensor(x) and value(x).ndim > 1 and not is_wrapper(value(x))]
-    rows = [x for x in rows if value(x).layout == torch.strided and not same(value(x).shape[0], 1)]
+    rows = [x for x in rows if value(x).layout == torch.strided and not any(same(n, 1) for n in value(x).shape[:2])]
     calls = [node for node in all_nodes(job.module) if node.target is attention]
     if any(Spec.from_text(arguments(node)["spec"]).score.op == "var" for node in calls):
         return None  # every token sees every other
@@ -78,13 +78,8 @@ class Search:
     def _is_long(self, tree: PrefixTree) -> bool:
         return min(tree.size, tree.shape[1]) >= MIN_TOKENS_PER_RANK * self._group.size
 
-    def _can_be_packed(self, number: int, x: Tensor) -> bool:
-        """A reentrant checkpoint makes leaves in the backward pass, whose gradients it only passes on."""
-        is_read = x.requires_grad and (is_gradient_watched(x) or (x.is_leaf and not in_backward()))
-        return x.is_contiguous() and not (is_read or self._formals[number].escapes)
-
     def _first_look(self, args: Sequence[Any], packings: Mapping[int, Packing], read: Callable[[int], Any]) -> Request:
-        usable = {i: x for i, x in packings.items() if self._can_be_packed(i, args[i])}
+        usable = {i: x for i, x in packings.items() if needs_only_sums(args[i]) and not self._formals[i].escapes}
         if usable:
             number, (tree, dims, _) = next(iter(usable.items()))
             usable = {i: x for i, x in usable.items() if x.tree.shape == tree.shape}
@@ -93,12 +88,11 @@ class Search:
         if self._source is None or packings:
             raise CannotShare("the graph returns a view of its input, or its gradient is read")
         x, packed = args[self._source], {}
+        if x.shape[:2].numel() <= LEAST_SAVED or not x.numel():
+            raise CannotShare(_TOO_LITTLE)
         keys = [read(self._source)]
         if x.requires_grad and torch.is_grad_enabled():
-            ids = embedded_ids(x) if self._can_be_packed(self._source, x) else None
-            if ids is None:
-                raise CannotShare("an input needs a gradient for each row")
-            keys, packed = [*keys, *ids], {self._source: _BATCH_FIRST}
+            keys, packed = [*keys, *self._ids_behind(x, self._source)], {self._source: _BATCH_FIRST}
         with uncounted():
             outline = keys[-1] if keys[-1].ndim == 2 else keys[-1][..., :1]
             tree = PrefixTree([outline], self._group)
@@ -106,6 +100,14 @@ class Search:
         if not (tree.pays and self._is_long(tree)):
             raise CannotShare(_TOO_LITTLE)
         return Request(args, tree, (self._source, _BATCH_FIRST), packed)
+
+    def _ids_behind(self, x: Tensor, number: int) -> list[Any]:
+        """Of the eager embeddings that made `x`. Rows that agree in them need only the sum of their gradients."""
+        is_seen = x.is_leaf or is_gradient_watched(x) or self._formals[number].escapes
+        found = [None] if is_seen or not x.is_contiguous() else list(map(embedded_ids, origins(x)))
+        if any(ids is None or ids.shape != x.shape[:2] for ids in found):
+            raise CannotShare("an input needs a gradient for each row")
+        return found
 
     def _refined(self, tree: PrefixTree, keys: Keys, inputs: list[Any]) -> PrefixTree:
         """The graphs of all layers share one look at the data."""

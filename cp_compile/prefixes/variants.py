@@ -28,12 +28,13 @@ from cp_compile.passes.nodes import all_nodes, aten, is_dense, is_tensor, name_o
 from cp_compile.passes.prefixes.analysis import CannotShare, Proof, TreeInputs
 from cp_compile.passes.prefixes.keys import Keys
 from cp_compile.passes.prefixes.packing import heavy_nodes
+from cp_compile.passes.reports import warn_once
 from cp_compile.passes.sharding.decisions import producer_of
 from cp_compile.runtime.prefix_tree import PrefixTree
 
 _TREE = "the number of nodes"
-#: The variants that a graph may have of one kind. Each further one costs a compile.
-_MOST = 8
+#: The values of its Python floats for which a graph is compiled. Unlike guards, they are the same on all ranks.
+_MOST_FLOATS = 4
 
 
 class Request(NamedTuple):
@@ -56,7 +57,7 @@ class Findings(NamedTuple):
 
 class _Variant(NamedTuple):
     retracing: Retracing
-    floats: list[float]
+    floats: tuple[float, ...]
     #: Or else why there is none.
     result: Any
 
@@ -92,17 +93,22 @@ class Variants:
         sizes = {symbol: read(args[number]) for symbol, (number, read) in self._symbols.items()}
         sizes[_TREE] = request.tree.size
         key = kind, request.source, *request.packed.items()
-        variants, floats = self._made.setdefault(key, []), [float(args[number]) for number in self._floats]
+        variants, floats = self._made.setdefault(key, []), tuple(float(args[number]) for number in self._floats)
         found = next((x for x in variants if x.floats == floats and x.retracing.holds(sizes)), None)
         if found is None:
-            if len(variants) == _MOST:
-                raise CannotShare("the graph has been compiled for too many sizes or floats")
+            if len({x.floats for x in variants} - {floats}) >= _MOST_FLOATS:
+                raise CannotShare("a Python float among the inputs keeps changing")
             retracing = Retracing(sizes, is_static=self._job.is_dry_run)
             with retracing.tracing():
                 try:
                     result = make(self._job_for(request, retracing))
                 except CannotShare as reason:
                     result = str(reason)
+                except Exception as error:  # the plain graph is there, and gives the same result
+                    if self._job.settings.strict:
+                        raise
+                    result = f"the graph for shared prefixes did not compile: {error!r}"
+                    warn_once(f"{result}. Each row is computed in full. Please report this.")
                 retracing.settle()
             variants.append(found := _Variant(retracing, floats, result))
         if isinstance(found.result, str):

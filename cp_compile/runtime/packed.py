@@ -14,7 +14,7 @@ from torch import Tensor
 from cp_compile.comm.collectives import reduced_dtype
 from cp_compile.comm.group import Group
 from cp_compile.comm.shuffle import Shuffle
-from cp_compile.compat.autograd import in_backward, is_gradient_watched
+from cp_compile.compat.autograd import CHECKPOINT_NODE, in_backward, is_gradient_watched, origins
 from cp_compile.compat.tensors import is_fake
 from cp_compile.ir.convention import BoundaryShard, TokenDims
 from cp_compile.ir.layout import Layout, Shard
@@ -24,7 +24,7 @@ from cp_compile.runtime.lazy import untraced
 from cp_compile.runtime.prefix_tree import PrefixTree
 from cp_compile.runtime.sharded import Origin, ShardedTensor, full, meet, plain, take_apart
 
-_GRADIENT_OF_ROWS = (
+GRADIENT_OF_ROWS = (
     "cp_compile: the rows of this batch share prefixes, so a tensor that goes into a compiled graph got only the sum "
     "of their gradients. To read each row's, call retain_grad or add your hook before that graph runs, or set "
     "share_prefixes=False."
@@ -70,6 +70,7 @@ class PackedContents(Contents):
         super().__init__(like.data, BoundaryShard(dims.sequence), like.group, like.identity, like.timeout)
         del self.data
         self.inner, self.nodes, self.dims, self.packing = inner, nodes, dims, packing
+        self.is_gradient_read = False
         self.lineage, self.is_whole = like.lineage, like.group.size == 1
 
     @property
@@ -93,7 +94,7 @@ class PackedContents(Contents):
     def data(self) -> Tensor:  # type: ignore[override]
         group, nodes, size = self.group, self.nodes, self.packing.tree.size if self.packing else 0
         if self.packing and self.packing.is_sum and not in_backward():
-            raise RuntimeError(_GRADIENT_OF_ROWS)
+            raise RuntimeError(GRADIENT_OF_ROWS)
         if not is_fake(nodes):
             meet(self, Lineage.after(size, [self]), self.timeout)
         shard = self.boundary.shard(nodes.shape[1], group.size)
@@ -118,6 +119,19 @@ def packing_of(x: Any) -> Packing | None:
     x._notice_writes()
     contents = x._contents
     return contents.packing if isinstance(contents, PackedContents) and contents.is_packed else None
+
+
+def needs_only_sums(x: Tensor) -> bool:
+    """Whether a packed tensor can do with the sum of equal tokens' gradients. A checkpoint gets one answer twice."""
+    if not x.requires_grad:
+        return True
+    if x.is_leaf:  # a reentrant checkpoint makes leaves in the backward pass, whose gradients it only passes on
+        is_read = not in_backward()
+    else:
+        is_read = not all(node.name() in ("_ExpandedBackward", CHECKPOINT_NODE) for node in origins(x))
+    contents: Any = x._contents  # type: ignore[attr-defined]
+    contents.is_gradient_read |= is_read or is_gradient_watched(x)
+    return not contents.is_gradient_read
 
 
 def wrapped(inner: Tensor, packing: Packing) -> ShardedTensor:
@@ -192,7 +206,7 @@ class _Packed(torch.autograd.Function):
     @untraced
     def backward(ctx: Any, grad: Tensor | None) -> tuple[Any, ...]:
         if (rows := ctx.rows()) is not None and is_gradient_watched(rows):
-            raise RuntimeError(_GRADIENT_OF_ROWS)
+            raise RuntimeError(GRADIENT_OF_ROWS)
         return None if grad is None else wrapped(grad, ctx.packing._replace(is_sum=True)), None
 
 
@@ -203,7 +217,7 @@ def expanded(inner: Tensor, packing: Packing) -> ShardedTensor:
 
 def take_apart_packed(x: Any) -> tuple[Any, Callable[[Any], Any]]:
     """`take_apart` for any value. Of one that is packed, the plain tensor has only the nodes."""
-    if packing := packing_of(x):
+    if (packing := packing_of(x)) and needs_only_sums(x):
         part, rebuild = take_apart_packed(packed(x, packing))
         return part, lambda part: expanded(rebuild(part), packing)
     return take_apart(x) if isinstance(x, ShardedTensor) else (x, lambda x: x)

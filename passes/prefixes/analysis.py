@@ -91,7 +91,7 @@ class Proof:
     def _close(self, forward: list[Node]) -> None:
         self.shared = set()
         for node in forward:
-            if all(axes.batch for axes in self.axes.strategies[node].results[:1]) and self._is_shared(node):
+            if not self.axes.strategies[node].reduces and self._is_shared(node):
                 self.shared.add(node)
 
     def _is_shared(self, node: Node) -> bool:

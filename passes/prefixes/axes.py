@@ -85,6 +85,11 @@ class TokenStrategy(NamedTuple):
     results: Sequence[Axes]
     how: How = How.SAME_OP
 
+    @property
+    def reduces(self) -> bool:
+        first = self.results[0]
+        return not first.batch or (not first.sequence and any(x.sequence for x in self.operands))
+
 
 class TokenAxes:
     """The sharding rules know this: an op that can be sharded both ways with no regard to positions is such an op."""

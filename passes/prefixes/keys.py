@@ -10,8 +10,10 @@ from torch.fx import Graph, GraphModule, Node
 
 from cp_compile.attention.ops import attention
 from cp_compile.attention.sparsity import Mask, Side
+from cp_compile.comm.agreement import fingerprint
 from cp_compile.comm.group import Group
 from cp_compile.compat.aot import input_number
+from cp_compile.compat.tensors import real_tensors
 from cp_compile.ir import expr
 from cp_compile.ir.expr import FALSE, TRUE, Expr, Values
 from cp_compile.ir.spec import Spec
@@ -69,7 +71,12 @@ class Keys:
                 self._masks.append(_Checks(masks.by_row(score), masks.looks_ahead(score), masks.must_see(score), heads))
         self._compute, self.sources = _extracted(graph, (tensors, list(arguments_of_masks.values())))
         #: Graphs with the same keys have the same name.
-        self.name = self._compute.code, repr(self._masks)
+        with real_tensors():
+            self.name = (
+                self._compute.code,
+                repr(self._masks),
+                fingerprint([x.tolist() for x in self._compute.buffers()]),
+            )
 
     def __call__(self, inputs: Sequence[Any], nodes: Tensor, group: Group) -> list[Tensor] | str:
         """From the inputs that `sources` numbers: the keys, or else why the batch has no tree."""

@@ -7,7 +7,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.nn.functional as F
-from models import Block, causal_lm, tokens
+from models import Block, Clipped, causal_lm, tokens
 from oracle import assert_close, check, cp, recording, relative_error
 from ranks import group
 from torch import nn
@@ -38,16 +38,6 @@ def chunked_passes(record):
 
 def entropy(logits, labels, **options):
     return F.cross_entropy(logits.flatten(0, 1), labels.flatten(), **options)
-
-
-class Clipped(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, x):
-        return x * 1
-
-    @staticmethod
-    def backward(ctx, grad):
-        return grad.clamp(-1e-3, 1e-3)
 
 
 #: Each loss, with the number of passes over the logits that it takes.

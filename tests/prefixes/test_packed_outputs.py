@@ -1,10 +1,11 @@
 """Outputs stay packed until they are read, and then behave as the rows would."""
 
+import functools
 from unittest import mock
 
 import pytest
 import torch
-from models import GPT, Block
+from models import GPT, Block, Clipped
 from oracle import assert_close, cp, recording, relative_error, slow
 from rollouts import assert_shared, compare, rollouts
 from torch import nn
@@ -73,6 +74,30 @@ def _gradients_between_graphs():
     states[1].register_hook(lambda grad: grad.clamp(-1, 1))
     with pytest.raises(RuntimeError, match="share_prefixes=False"):
         loss.backward()
+
+
+def _clipped_between_graphs():
+    embedding, blocks, ids = nn.Embedding(24, 8), [Block(8, 2) for _ in range(2)], _ids()
+    upstream, clip = torch.randn(*ids.shape, 8), functools.partial(torch.clamp, min=-0.1, max=0.1)
+
+    def hooked(x):
+        x.register_hook(clip)
+        return x.clone()
+
+    def gradient(layers, before=lambda x: x, between=lambda x: x):
+        loss = (layers[1](between(layers[0](before(embedding(ids))))) * upstream).sum()
+        return torch.autograd.grad(loss, embedding.weight)[0]
+
+    compiled = [cp(block) for block in blocks]
+    for between in (hooked, Clipped.apply):
+        assert relative_error(gradient(compiled, between=between), gradient(blocks, between=between)) < 1e-5
+    with pytest.raises(RuntimeError, match="share_prefixes=False"):
+        gradient(compiled, before=hooked)
+
+
+@pytest.mark.slow
+def test_a_gradient_that_is_clipped_between_graphs(pool):
+    pool.run(2, _clipped_between_graphs)
 
 
 @pytest.mark.slow

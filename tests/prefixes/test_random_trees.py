@@ -7,7 +7,8 @@ import random
 import pytest
 import torch
 import torch.nn.functional as F
-from oracle import cp, slow
+from models import Clipped
+from oracle import cp, relative_error, slow
 from rollouts import assert_shared, compare
 from torch import nn
 
@@ -105,6 +106,7 @@ UNSHARED = {
     "pictures": ({"change": _with_pictures}, None, "too little in common, given"),
     "a scale for each row": ({"change": lambda x, batch: x * batch["weight"][..., None]}, None, "differs by row"),
     "mixed rows": ({"change": lambda x, batch: x + x.roll(1, 0)}, None, "each token of each row alone"),
+    "a sum over tokens": ({"change": lambda x, batch: x - x.sum(1, keepdim=True) / 90}, None, "each token of each row"),
     "a later token": ({"change": lambda x, batch: x.flip(1)}, None, "each token of each row alone"),
     "a gradient for each row": ({"change": lambda x, batch: x + batch["offset"]}, None, "needs a gradient"),
 }
@@ -126,7 +128,9 @@ def _unshared(name):
     assert found.computed == found.tokens and reason in found.reason, found
 
 
-@pytest.mark.parametrize("name", [name if name in ("prefix-LM", "padding") else slow(name) for name in UNSHARED])
+@pytest.mark.parametrize(
+    "name", [name if name in ("prefix-LM", "a sum over tokens") else slow(name) for name in UNSHARED]
+)
 def test_what_must_not_be_shared(pool, name):
     pool.run(2, _unshared, name)
 
@@ -148,16 +152,6 @@ def test_each_row_keeps_its_own_dropout(pool, options):
     pool.run(1, _dropout, options)
 
 
-class Clipped(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, x):
-        return x * 1
-
-    @staticmethod
-    def backward(ctx, grad):
-        return grad.clamp(-0.1, 0.1)
-
-
 def _clipped():
     model = Model(change=lambda x, batch: Clipped.apply(x))
     assert "needs the gradient of each row" in compare(cp(model), model, [_alike()]).prefixes[0].reason
@@ -165,6 +159,24 @@ def _clipped():
 
 def test_a_gradient_that_is_clipped_by_row_is_not_summed_first(pool):
     pool.run(1, _clipped)
+
+
+def _pooled_last():
+    model, batch = Model(), _alike()
+
+    def centred(batch, ignored):
+        x = model(batch)[0]
+        return (x - x.amax(1, keepdim=True)) * (batch["ids"] != ignored)[..., None]
+
+    with cp_compile.measure() as measured:
+        found = cp(centred, dynamic=True)(batch, -100)
+    found.sum().backward(retain_graph=True)
+    assert relative_error(cp_compile.full(found).detach(), centred(batch, -100).detach()) < 1e-5
+    assert_shared(measured)
+
+
+def test_a_reduction_over_tokens_stays_within_its_row(pool):
+    pool.run(1, _pooled_last)
 
 
 def _switched_off():

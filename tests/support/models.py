@@ -70,3 +70,15 @@ class GPT(nn.Module):
         if targets is None:
             return logits
         return logits, F.cross_entropy(logits.view(-1, logits.size(-1)), targets.view(-1), ignore_index=-100)
+
+
+class Clipped(torch.autograd.Function):
+    """Its backward pass is not linear."""
+
+    @staticmethod
+    def forward(ctx, x):
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad.clamp(-1e-3, 1e-3)
