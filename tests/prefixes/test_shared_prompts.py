@@ -24,7 +24,7 @@ def _steps(build, options):
         assert_shared(compare(compiled, model, kwargs=batch), 0.65)
 
 
-@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize("ranks", [slow(1), 2])
 def test_llama(pool, ranks):
     pool.run(ranks, _steps, functools.partial(causal_lm, num_hidden_layers=1), {"dynamic": True})
 
@@ -36,9 +36,8 @@ def _family(name):
     assert_shared(compare(cp(model, fullgraph=False, strict=False), model, kwargs=rollouts(3, 130, 11, right=3)), 0.5)
 
 
-@pytest.mark.parametrize(
-    "name", ["mixtral", slow("qwen3_5_text"), slow("gemma2"), exhaustive("gpt2"), exhaustive("lfm2")]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["mixtral", "qwen3_5_text", "gemma2", exhaustive("gpt2"), exhaustive("lfm2")])
 def test_experts_recurrences_and_windows(pool, name):
     pool.run(2, _family, name)
 
@@ -81,7 +80,8 @@ def _wrapped(wrapper):
         assert relative_error(ours.grad if wrapper == "DDP" else ours.grad.full_tensor(), theirs.grad) < 1e-5
 
 
-@pytest.mark.parametrize("wrapper", ["FSDP2", slow("DDP")])
+@pytest.mark.slow
+@pytest.mark.parametrize("wrapper", ["FSDP2", "DDP"])
 def test_tokens_stay_packed_between_graphs(pool, wrapper):
     pool.run(2, _wrapped, wrapper)
 
