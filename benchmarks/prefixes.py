@@ -7,7 +7,6 @@ import functools
 import itertools
 import random
 import statistics
-import tempfile
 import time
 from unittest import mock
 
@@ -15,6 +14,7 @@ import harness
 import recipes
 import tokenizers
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 import transformers
 from harness import Table, beside_ours, race, seconds
@@ -23,6 +23,7 @@ import cp_compile
 from cp_compile.ops import chunked
 from cp_compile.prefixes.search import Search
 
+FOLDER = str(harness.DOCS.parent / "build" / "trainers")
 #: The rows, and the prompt's share of each.
 BATCHES = {"8 rollouts": (8, 0.95), "a pair": (2, 0.85)}
 
@@ -48,7 +49,7 @@ def _by_hand(model):
         index = torch.arange(len(branch), device=branch.device)
         visible = (index <= index[:, None]) & ((branch == 0) | (branch == branch[:, None]))
         hidden = model.model(ids[None], visible[None, None], positions[None]).last_hidden_state
-        return F.cross_entropy(model.lm_head(hidden)[0].float(), labels)
+        return F.cross_entropy(model.lm_head(hidden[0]).float(), labels)
 
     def step(ids, labels):
         (rows, length), shared = ids.shape, int((labels[0] < 0).sum()) - 1
@@ -92,7 +93,7 @@ class _Clock(transformers.TrainerCallback):
         self.times.append(time.perf_counter())
 
 
-def _trainer(name, length, folder):
+def _trainer(name, length):
     """TRL's defaults, but for float32 and the sizes."""
     import datasets
     import trl
@@ -100,7 +101,8 @@ def _trainer(name, length, folder):
     vocabulary = tokenizers.Tokenizer(tokenizers.models.WordLevel({f"w{i}": i for i in range(8192)}, "w0"))
     vocabulary.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
     tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=vocabulary, pad_token="w0", eos_token="w1")
-    recipes.llama(torch.device("cpu")).save_pretrained(folder)
+    recipes.llama(torch.device("cpu")).save_pretrained(FOLDER)  # rank 0 writes it
+    dist.barrier()
     rows, share = BATCHES["a pair" if name == "DPO" else "8 rollouts"]
     draw, prompt = random.Random(0), int(share * length)
     sizes = {"prompt": prompt} | dict.fromkeys(("chosen", "rejected") if name == "DPO" else (), length - prompt - 1)
@@ -110,14 +112,14 @@ def _trainer(name, length, folder):
     common = {"train_dataset": datasets.Dataset.from_list(texts), "processing_class": tokenizer}
     arguments = {"max_steps": 6, "use_cpu": not torch.cuda.is_available(), "bf16": False, "save_strategy": "no"}
     if name == "DPO":
-        config = trl.DPOConfig(folder, per_device_train_batch_size=1, max_length=None, **arguments)
-        return trl.DPOTrainer(folder, args=config, **common)
+        config = trl.DPOConfig(FOLDER, per_device_train_batch_size=1, max_length=None, **arguments)
+        return trl.DPOTrainer(FOLDER, args=config, **common)
     arguments |= {
         "per_device_train_batch_size": rows,
         "num_generations": rows,
         "max_completion_length": length - prompt,
     }
-    return trl.GRPOTrainer(folder, _reward, trl.GRPOConfig(folder, **arguments), **common)
+    return trl.GRPOTrainer(FOLDER, _reward, trl.GRPOConfig(FOLDER, **arguments), **common)
 
 
 def _reward(completions, **_):
@@ -130,10 +132,9 @@ def trainers(device, lengths):
     for name, length in itertools.product(("DPO", "GRPO"), lengths):
         times = {}
         for contender, shares in (("ours", True), ("plain", False)):
-            with tempfile.TemporaryDirectory() as folder:
-                trainer = cp_compile.prepare(_trainer(name, length, folder), share_prefixes=shares)
-                trainer.add_callback(clock := _Clock())
-                trainer.train()
+            trainer = cp_compile.prepare(_trainer(name, length), share_prefixes=shares)
+            trainer.add_callback(clock := _Clock())
+            trainer.train()
             times[contender] = statistics.median(b - a for a, b in itertools.pairwise(clock.times[-4:]))
         table.row(name, length, seconds(times["ours"]), beside_ours(times, "plain"))
     table.finish()
