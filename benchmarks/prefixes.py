@@ -101,7 +101,9 @@ def _trainer(name, length):
     vocabulary = tokenizers.Tokenizer(tokenizers.models.WordLevel({f"w{i}": i for i in range(8192)}, "w0"))
     vocabulary.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
     tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=vocabulary, pad_token="w0", eos_token="w1")
-    recipes.llama(torch.device("cpu")).save_pretrained(FOLDER)  # rank 0 writes it
+    model = recipes.llama(torch.device("cpu"))
+    model.config.use_cache = model.generation_config.use_cache = name == "GRPO"
+    model.save_pretrained(FOLDER)  # rank 0 writes it
     dist.barrier()
     rows, share = BATCHES["a pair" if name == "DPO" else "8 rollouts"]
     draw, prompt = random.Random(0), int(share * length)
