@@ -58,7 +58,7 @@ class Retracing:
     def tracing(self) -> Iterator[None]:
         """As Dynamo does, it hides the work from dispatch modes, from checkpoints and from the generators."""
         # A graph with symbols compiles its backward pass at once. With donated buffers that would refuse retain_graph.
-        no_donations = mock.patch.object(graph_compile, "collect_bw_donated_buffer_idxs", lambda *_: [])
+        no_donations: Any = mock.patch.object(graph_compile, "collect_bw_donated_buffer_idxs", lambda *_: [])
         context = tracing(TracingContext(self._mode))
         with real_tensors(), without_saved_tensor_hooks(), preserve_rng_state(), context, no_donations:
             yield
