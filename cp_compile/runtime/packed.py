@@ -157,20 +157,23 @@ class _Expanded(torch.autograd.Function):
     @staticmethod
     @untraced
     def backward(ctx: Any, grad: Tensor | None) -> tuple[Any, ...]:
-        (tree, dims, _), group = ctx.packing, ctx.origin.group
-        if grad is None:
-            return None, None
-        if packing_of(grad) == Packing(tree, dims, is_sum=True):
-            inner = grad._contents.inner  # type: ignore[attr-defined]
-            return inner if group.size > 1 else plain(inner), None
-        local = ctx.origin.local_gradient(grad) if group.size > 1 else full(grad)
-        by_token = local.movedim(dims, (0, 1)).flatten(0, 1).to(reduced_dtype(grad.dtype))
-        sums = by_token.new_zeros(Layout.zigzag(tree.size, group.size).size(group.rank), *by_token.shape[1:])
-        if group.size > 1:
-            sums = _shuffle(group, tree.nodes, tree.size).push(sums, by_token, accumulate=True)
-        else:
-            sums.index_put_((tree.nodes.flatten(),), by_token, accumulate=True)
-        return _one_row(sums.to(grad.dtype), ctx.packing, group, f"{ctx.origin.identity}'", ctx.timeout), None
+        return None if grad is None else summed(grad, ctx.packing, ctx.origin, ctx.timeout), None
+
+
+def summed(grad: Tensor, packing: Packing, origin: Origin, timeout: float | None) -> Tensor:
+    """One row with the sum of a gradient over each node's tokens. `origin` is that of the packed tensor."""
+    (tree, dims, _), group = packing, origin.group
+    if packing_of(grad) == Packing(tree, dims, is_sum=True):
+        inner = grad._contents.inner  # type: ignore[attr-defined]
+        return inner if group.size > 1 else plain(inner)
+    local = origin.local_gradient(grad) if group.size > 1 else full(grad)
+    by_token = local.movedim(dims, (0, 1)).flatten(0, 1).to(reduced_dtype(grad.dtype))
+    sums = by_token.new_zeros(Layout.zigzag(tree.size, group.size).size(group.rank), *by_token.shape[1:])
+    if group.size > 1:
+        sums = _shuffle(group, tree.nodes, tree.size).push(sums, by_token, accumulate=True)
+    else:
+        sums.index_put_((tree.nodes.flatten(),), by_token, accumulate=True)
+    return _one_row(sums.to(grad.dtype), packing, group, f"{origin.identity}'", timeout)
 
 
 def _one_row(by_node: Tensor, packing: Packing, group: Group, identity: str, timeout: float | None) -> Tensor:

@@ -55,7 +55,7 @@ def _gradients_between_graphs():
             if watches:
                 states[-1].retain_grad()
             states.append(layer(states[-1]))
-        return states[:-1], (states[-1] * upstream).sum()
+        return states[:-1], sum((x * upstream).sum() for x in states)
 
     def retained(layers):
         states, loss = run(layers, watches=True)
@@ -80,8 +80,8 @@ def _clipped_between_graphs():
     embedding, blocks, ids = nn.Embedding(24, 8), [Block(8, 2) for _ in range(2)], _ids()
     upstream, clip = torch.randn(*ids.shape, 8), functools.partial(torch.clamp, min=-0.1, max=0.1)
 
-    def hooked(x):
-        x.register_hook(clip)
+    def hooked(x, hook=clip):
+        x.register_hook(hook)
         return x.clone()
 
     def gradient(layers, before=lambda x: x, between=lambda x: x):
@@ -91,8 +91,9 @@ def _clipped_between_graphs():
     compiled = [cp(block) for block in blocks]
     for between in (hooked, Clipped.apply):
         assert relative_error(gradient(compiled, between=between), gradient(blocks, between=between)) < 1e-5
-    with pytest.raises(RuntimeError, match="share_prefixes=False"):
-        gradient(compiled, before=hooked)
+    for hook in (clip, lambda grad: grad * upstream):
+        with pytest.raises(RuntimeError, match="share_prefixes=False"):
+            gradient(compiled, before=functools.partial(hooked, hook=hook))
 
 
 @pytest.mark.slow
