@@ -64,6 +64,10 @@ def packet(node: Node) -> Any:
     return getattr(node.target, "overloadpacket", node.target)
 
 
+def is_random(node: Node) -> bool:
+    return torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
+
+
 def view_source(node: Node) -> Node:
     """The ATen node that owns `node`'s storage."""
     while getattr(node.target, "is_view", False):

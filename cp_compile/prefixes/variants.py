@@ -66,9 +66,9 @@ class Variants:
     def __init__(self, job: Job) -> None:
         """`job` has been through the passes before autograd."""
         graph = job.module.graph
-        self._module, inputs = copied_module(job.module), graph.find_nodes(op="placeholder")
+        inputs = graph.find_nodes(op="placeholder")
         self._job = copy.copy(job)
-        self._job.module, self._job.inputs = self._module, []  # which keeps no real tensor alive
+        self._job.module, self._job.inputs = copied_module(job.module), []  # which keeps no real tensor alive
         #: As the caller sees each input, and as the graph does.
         self._examples = list(map(value, inputs))
         self._formals = [given if is_fake(given) else x for x, given in zip(self._examples, job.inputs)]
@@ -117,7 +117,7 @@ class Variants:
 
     def _job_for(self, request: Request, retracing: Retracing) -> Job:
         """Its graph takes the tree and the packed inputs."""
-        old, module = self._job, copied_module(self._module)
+        old, module = self._job, copied_module(self._job.module)
         if any(x.is_written for x in old.convention.inputs):
             raise CannotShare("the graph writes to an input")
         _fix_floats(module.graph, request.args)

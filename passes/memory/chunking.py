@@ -26,7 +26,7 @@ from cp_compile.passes.linearity import is_linear
 from cp_compile.passes.memory.ignored import Mask, masks_over
 from cp_compile.passes.memory.logits import PRODUCTS, REDUCTIONS, Region, is_head
 from cp_compile.passes.memory.subgraph import Operand, Subgraph, Unsupported
-from cp_compile.passes.nodes import SIZE_QUERIES, aten, downstream, packet, save, upstream, value
+from cp_compile.passes.nodes import SIZE_QUERIES, aten, downstream, is_random, packet, save, upstream, value
 
 _RECOMPUTED = (CheckpointPolicy.MUST_RECOMPUTE, CheckpointPolicy.PREFER_RECOMPUTE)
 
@@ -176,6 +176,5 @@ class _Chunking:
 
 
 def _is_repeatable(node: Node) -> bool:
-    is_random = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
     is_atens = node.op == "call_function" and library_of(node.target) in (None, "aten", "prims")
-    return is_atens and not (is_random or node.is_impure())
+    return is_atens and not (is_random(node) or node.is_impure())

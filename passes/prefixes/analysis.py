@@ -20,7 +20,17 @@ from cp_compile.passes.attention_calls import ATTENTION
 from cp_compile.passes.job import Job
 from cp_compile.passes.linearity import is_linear
 from cp_compile.passes.memory.chunking import drop_shape_readers
-from cp_compile.passes.nodes import arguments, aten, downstream, is_tensor, packet, source_line, value, view_source
+from cp_compile.passes.nodes import (
+    arguments,
+    aten,
+    downstream,
+    is_random,
+    is_tensor,
+    packet,
+    source_line,
+    value,
+    view_source,
+)
 from cp_compile.passes.prefixes import masks
 from cp_compile.passes.prefixes.axes import Axes, How, TokenAxes
 from cp_compile.passes.prefixes.special import special_strategy
@@ -137,7 +147,7 @@ class Proof:
                 break
         if node.target is ops.from_local:
             return "an input comes from a graph that shared nothing"
-        fault = "draws random numbers" if _is_random(node) else "does not treat each token of each row alone"
+        fault = "draws random numbers" if is_random(node) else "does not treat each token of each row alone"
         return f"{'the attention' if node.target is attention else node.target} at {source_line(node)} {fault}"
 
     def _sum(self, graph: Graph) -> None:
@@ -190,10 +200,6 @@ class Proof:
         return node
 
 
-def _is_random(node: Node) -> bool:
-    return torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
-
-
 def _cheap_values(graph: Graph, job: Job) -> set[Node]:
     """Those that can be computed from the inputs ahead of the call, and that need no gradient."""
     cheap: set[Node] = set()
@@ -203,7 +209,7 @@ def _cheap_values(graph: Graph, job: Job) -> set[Node]:
             is_cheap = number is not None and not (isinstance(x := job.inputs[number], Tensor) and x.requires_grad)
         else:
             is_atens = node.target is operator.getitem or library_of(node.target) in ("aten", "prims")
-            is_pure = is_atens and not (_is_random(node) or node.is_impure() or rule_for(node).is_costly)
+            is_pure = is_atens and not (is_random(node) or node.is_impure() or rule_for(node).is_costly)
             is_cheap = node.op == "get_attr" or is_pure or isinstance(value(node), torch.SymInt)
         if is_cheap and cheap.issuperset(node.all_input_nodes):
             cheap.add(node)

@@ -9,7 +9,7 @@ from torch.fx import Node
 from cp_compile import ops
 from cp_compile.attention.ops import attention, attention_backward
 from cp_compile.ir.sizes import as_sympy, same
-from cp_compile.ops.opaque import call_named, opaque, opaque_backward
+from cp_compile.ops.opaque import opaque, opaque_backward
 from cp_compile.passes.nodes import (
     arguments,
     aten,
@@ -24,6 +24,7 @@ from cp_compile.passes.nodes import (
 )
 from cp_compile.passes.prefixes.axes import Axes, Axis, How, TokenAxes, TokenStrategy
 from cp_compile.passes.sharding.decisions import producer_of
+from cp_compile.passes.sharding.rules.opaque import described
 from cp_compile.passes.sharding.rules.products import GROUPED_DIMS
 from cp_compile.passes.sharding.rules.sorted_tokens import sort_order
 from cp_compile.recurrence.ops import RECURRENCE, recurrence
@@ -156,11 +157,7 @@ def _recurrence(node: Node, axes: TokenAxes) -> TokenStrategy | None:
 @_special(opaque, opaque_backward)
 def _with_halo(node: Node, axes: TokenAxes) -> TokenStrategy | None:
     """A described function that reads some tokens before each, and none after."""
-    named = arguments(node)
-    call = call_named(named["key"])
-    operands, results = list(call.operands), list(call.results)
-    if node.target is opaque_backward:
-        operands, results = operands + [results[i] for i in named["given"]], [operands[i] for i in named["wanted"]]
+    call, operands, results = described(node)
     dims = axes.held(tensor_operands(node)[0]).dims
     if not dims or not call.halo:
         return None

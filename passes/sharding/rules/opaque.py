@@ -4,7 +4,7 @@ from torch.fx import Node
 
 from cp_compile.ir.layout import Shard
 from cp_compile.ir.placement import SUM
-from cp_compile.ops.opaque import call_named, opaque, opaque_backward
+from cp_compile.ops.opaque import OpaqueCall, TensorType, call_named, opaque, opaque_backward
 from cp_compile.passes.nodes import arguments, aten, results_of, tensor_operands, value, with_operands
 from cp_compile.passes.sharding.builder import ShardBuilder
 from cp_compile.passes.sharding.decisions import OpStrategy, Sharding
@@ -13,13 +13,19 @@ from cp_compile.passes.sharding.halos import Halo
 from cp_compile.passes.sharding.rule import Offer, rule
 
 
-@rule(opaque.name(), opaque_backward.name(), needs_entries=True)
-def _opaque(node: Node, offer: Offer, sharding: Sharding) -> OpStrategy | None:
+def described(node: Node) -> tuple[OpaqueCall, list[TensorType], list[TensorType]]:
+    """The call behind either op, and the types of the node's own operands and results."""
     named = arguments(node)
     call = call_named(named["key"])
     operands, results = list(call.operands), list(call.results)
     if node.target is opaque_backward:
         operands, results = operands + [results[i] for i in named["given"]], [operands[i] for i in named["wanted"]]
+    return call, operands, results
+
+
+@rule(opaque.name(), opaque_backward.name(), needs_entries=True)
+def _opaque(node: Node, offer: Offer, sharding: Sharding) -> OpStrategy | None:
+    call, operands, results = described(node)
     fakes = [*map(value, tensor_operands(node)), *results_of(node)]
     labels = without_broadcasts([x.labels for x in (*operands, *results)], fakes)
     label = labels[offer.slot + len(operands) * offer.is_result][offer.shard.dim]
