@@ -96,7 +96,7 @@ class Search:
         with uncounted():
             outline = keys[-1] if keys[-1].ndim == 2 else keys[-1][..., :1]
             tree = PrefixTree([outline], self._group)
-            tree = tree.refined(keys[:1], self._group) if packed and tree.pays else tree
+            tree = tree.refined(keys, self._group) if packed and tree.pays else tree
         if not (tree.pays and self._is_long(tree)):
             raise CannotShare(_TOO_LITTLE)
         return Request(args, tree, (self._source, _BATCH_FIRST), packed)
