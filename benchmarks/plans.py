@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from harness import Table, documents, main, seconds
 
 import cp_compile
-from cp_compile.attention.cost import Cost
+from cp_compile.attention.cost import MEMORY_LIMIT, Cost
 from cp_compile.attention.plan import Plan
 from cp_compile.attention.schedule import schedule
 
@@ -55,7 +55,9 @@ def scale(_, sizes):
         for ranks in sizes:
             report, _ = plan(mask, ranks, 8192 * ranks, "meta")
             problem, call = report.plan.problem, report.plan.call
-            fixed = (Cost(schedule(name, problem), problem, call.widths, call.spec.machine) for name in names)
+            fixed = (
+                Cost(schedule(name, problem), problem, call.widths, call.spec.machine, MEMORY_LIMIT) for name in names
+            )
             table.row(mask, ranks, report.strategy, *map(cell, (report.plan.cost, *fixed)))
     table.finish()
 

@@ -2,7 +2,7 @@
 
 from cp_compile import eager  # noqa: F401  (it gives ShardedTensor its ops)
 from cp_compile.decorator import context_parallel
-from cp_compile.errors import FallbackError, RankFailureError, RankMismatchError, ShardingWarning
+from cp_compile.errors import FallbackError, MemoryBudgetError, RankFailureError, RankMismatchError, ShardingWarning
 from cp_compile.explain.dry_run import explain
 from cp_compile.explain.meter import Measurement, measure
 from cp_compile.explain.report import Explanation
@@ -17,6 +17,7 @@ __all__ = [
     "Explanation",
     "FallbackError",
     "Measurement",
+    "MemoryBudgetError",
     "RankFailureError",
     "RankMismatchError",
     "ShardedTensor",

@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 from torch.fx import Graph, GraphModule
 
+from cp_compile.budget import plan_memory
 from cp_compile.comm.group import Group
 from cp_compile.comm.mesh import find_group
 from cp_compile.comm.state import start_heartbeat
@@ -64,12 +65,13 @@ def backend(
     _add_guards(ours, job.device)
 
     pipeline.run_before_autograd(job)
+    with_budget = plan_memory(job)
     # DDP cuts a graph into pieces, and shows each the fake outputs of the last. A real one may be sharded, or packed.
     is_piece = any(isinstance(x, torch.Tensor) and is_fake(x) for x in inputs)
     may_share = settings.share_prefixes and (is_piece or any(map(packing_of, inputs)) or find_source(job) is not None)
     search = Search(job) if may_share else None
     finish = functools.partial(_finish, inductors_options=theirs, is_piece=is_piece)
-    return SharingGraph(finish(job), job.convention, search, finish) if search else finish(job)
+    return with_budget(SharingGraph(finish(job), job.convention, search, finish) if search else finish(job))
 
 
 def _finish(job: Job, inductors_options: dict[str, Any], is_piece: bool) -> Callable[..., Any]:
@@ -102,4 +104,5 @@ def _compile(job: Job, inductors_options: dict[str, Any]) -> Callable[..., Any]:
     if settings.compiler == "eager":
         return aot.without_inductor(job.module, job.inputs, run_passes)
     key = job.group, settings.strict, settings.chunk_logits, job.convention.averaged, job.replays, EQUATIONS
-    return aot.with_inductor(job.module, job.inputs, run_passes, repr((key, job.prefix_keys)), inductors_options)
+    variant = job.prefix_keys, job.memory_plan
+    return aot.with_inductor(job.module, job.inputs, run_passes, repr((key, variant)), inductors_options)

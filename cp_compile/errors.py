@@ -18,6 +18,10 @@ class FallbackError(RuntimeError):
     """Under ``strict=True``, an activation would have been gathered."""
 
 
+class MemoryBudgetError(RuntimeError):
+    """No plan keeps the activations within ``memory_budget``."""
+
+
 class ShardingWarning(UserWarning):
     """Results are right, but some work or memory is not divided among the ranks."""
 

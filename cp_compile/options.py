@@ -7,6 +7,7 @@ import dataclasses
 import difflib
 import math
 import os
+import re
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -48,6 +49,16 @@ def _positive(kind: type) -> Parser:
     return parse
 
 
+def parse_bytes(value: Any) -> int:
+    found = re.fullmatch(r"(.*?)\s*(?:([kmgt])(i?)b?|b)?", str(value).strip().lower())
+    with contextlib.suppress(ValueError):
+        number, prefix, is_binary = found.groups() if found else ("", None, None)
+        unit = (1024 if is_binary else 1000) ** ("kmgt".index(prefix) + 1) if prefix else 1
+        if 1 <= (count := float(number) * unit) < math.inf:
+            return int(count)
+    raise ValueError('a positive number of bytes, or a text such as "40GiB"')
+
+
 def _mesh(value: Any) -> dist.ProcessGroup | DeviceMesh:
     if isinstance(value, DeviceMesh) and value.ndim > 1:
         return value
@@ -78,6 +89,7 @@ class Settings:
     strict: bool = _setting(False, _flag)
     chunk_logits: bool = _setting(True, _flag)
     share_prefixes: bool = _setting(True, _flag)
+    memory_budget: int | None = _setting(None, parse_bytes)
     compiler: str = _setting("inductor", _one_of("inductor", "eager"))
     timeout: float | None = _setting(None, _positive(float))
     gather_timeout: float = _setting(60.0, _positive(float))

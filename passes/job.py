@@ -11,6 +11,7 @@ from cp_compile import options
 from cp_compile.comm.group import Group
 from cp_compile.compat.tensors import pytree
 from cp_compile.ir.convention import BoundaryShard, CallingConvention
+from cp_compile.ir.footprint import Footprint, MemoryPlan
 from cp_compile.ir.regions import options_at
 from cp_compile.options import Settings
 from cp_compile.passes.nodes import all_nodes, device_of
@@ -49,18 +50,34 @@ class Job:
     program: int = 0
     flops: Flops | None = None
     fallbacks: list[Fallback] = field(default_factory=list)
+    #: For each of the memory plans, and the one that is followed. A graph with no budget needs neither.
+    footprints: list[Footprint] = field(default_factory=list)
+    memory_plan: MemoryPlan | None = None
 
     def __post_init__(self) -> None:
         self.device = device_of(self.module.graph)
         self.convention = CallingConvention(len(pytree.tree_leaves(self.module.graph.output_node().args)))
         self.sharding = Sharding(self.group)
 
+    @property
+    def is_tiled(self) -> bool:
+        return self.memory_plan is not None and self.memory_plan.is_tiled
+
     def settings_at(self, node: Node) -> Settings:
         return dataclasses.replace(self.settings, **options_at(node))
 
 
 #: Settings that a graph has one of, even if a decorator within it sets them.
-_PER_GRAPH = ("mesh", "outputs", "chunk_logits", "share_prefixes", "compiler", "timeout", "gather_timeout")
+_PER_GRAPH: tuple[str, ...] = (
+    "mesh",
+    "outputs",
+    "chunk_logits",
+    "share_prefixes",
+    "compiler",
+    "timeout",
+    "gather_timeout",
+)
+_PER_GRAPH += ("memory_budget",)
 
 
 def settings_for(module: GraphModule, given: Mapping[str, Any]) -> Settings:

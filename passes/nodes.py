@@ -12,6 +12,7 @@ from torch.fx import Graph, GraphModule, Node
 from torch.utils.checkpoint import CheckpointPolicy
 
 from cp_compile import errors
+from cp_compile.compat.aot import tangents
 from cp_compile.compat.sizes import hint
 from cp_compile.compat.tensors import library_of, schema_of
 from cp_compile.ir.sizes import Size, dim_order, nominal, same
@@ -88,6 +89,12 @@ def upstream(graph: Graph, ends: Iterable[Node]) -> set[Node]:
     for node in reversed(graph.nodes):
         found.update(node.all_input_nodes if node in found else ())
     return found
+
+
+def forward_pass(joint: Graph) -> set[Node]:
+    """What the outputs and the effects that wait for no upstream gradient need."""
+    ends = {*joint.output_node().all_input_nodes, *(node for node in joint.nodes if not node.users)}
+    return upstream(joint, ends - downstream(joint, tangents(joint)) - {joint.output_node()})
 
 
 def is_dense(x: Tensor) -> bool:

@@ -21,6 +21,7 @@ from cp_compile.passes.masks.crossing import return_formulas
 from cp_compile.passes.masks.digests import share_digests
 from cp_compile.passes.masks.lift import lift_masks
 from cp_compile.passes.masks.lists import list_keys
+from cp_compile.passes.memory.budget import estimate_footprints, follow_memory_plan
 from cp_compile.passes.memory.chunking import chunk_logits
 from cp_compile.passes.memory.heads import hoist_slices, postpone_logits
 from cp_compile.passes.memory.selection import fold_batches, tile_selections
@@ -51,6 +52,20 @@ def find_sharded_outputs(_: Graph, job: Job) -> None:
     allow_guards_on_marked_sizes()
     with probed_outputs(job.module, forward_only=True):
         aot.inspect(job.module, job.inputs, lambda joint: run_after_autograd(joint, job, until=report_fallbacks))
+
+
+def find_footprints(_: Graph, job: Job) -> None:
+    """A trace of both passes, which is not cached: the choice of a plan needs its result at every call."""
+    aot.inspect(job.module, job.inputs, lambda joint: run_after_autograd(joint, job, until=estimate_footprints))
+
+
+def _has_budget(job: Job) -> bool:
+    return job.settings.memory_budget is not None
+
+
+def _may_be_cut(job: Job) -> bool:
+    """Into shards or into tiles."""
+    return _has_peers(job) or _has_budget(job)
 
 
 def _has_peers(job: Job) -> bool:
@@ -91,26 +106,29 @@ PASSES = [
     Pass(DYNAMO, find_sharded_outputs, _is_parallel),
     Pass(DYNAMO, return_shards, _is_parallel),
     Pass(DYNAMO, warn_if_sharding_stops, _has_peers),
+    Pass(DYNAMO, find_footprints, _has_budget),
     Pass(JOINT, lift_masks),
     Pass(JOINT, list_keys),
     Pass(JOINT, pack_prefixes, lambda job: job.prefix_keys is not None),
     Pass(JOINT, fold_batches, _selects),
     Pass(JOINT, tile_selections, _selects),
     Pass(JOINT, chunk_logits, lambda job: job.settings.chunk_logits),
-    Pass(JOINT, canonicalize, _has_peers),
-    Pass(JOINT, index_random_numbers, _has_peers),
+    Pass(JOINT, canonicalize, _may_be_cut),
+    Pass(JOINT, index_random_numbers, _may_be_cut),
     Pass(JOINT, propagate, _has_peers),
     Pass(JOINT, keep_outputs_sharded, _has_peers),
     Pass(JOINT, teach_axes, _is_real_and_has_peers),
     Pass(JOINT, count_flops),
     Pass(JOINT, report_fallbacks, _has_peers),
+    Pass(JOINT, estimate_footprints, lambda job: job.is_dry_run or (_has_budget(job) and not job.memory_plan)),
+    Pass(JOINT, follow_memory_plan, lambda job: job.memory_plan is not None),
     Pass(JOINT, partition, _has_peers),
     Pass(JOINT, share_digests),
     Pass(JOINT, defer_sums, lambda job: bool(job.convention.averaged)),
     Pass(JOINT, sink_readers, _has_peers),
     Pass(JOINT, bucket_reductions, _has_peers),
     Pass(JOINT, overlap_sums, _has_peers),
-    Pass(JOINT, chain_collectives, _has_peers),
+    Pass(JOINT, chain_collectives, _may_be_cut),
     Pass(JOINT, allow_replay, lambda job: job.replays),
 ]
 

@@ -23,7 +23,7 @@ def _step():
     found = {name: x.grad.full_tensor() for name, x in model.named_parameters()}
     assert_close(found, {name: x.grad for name, x in reference.named_parameters()})
     assert record.attention[0].call.group.size == 2 and record.bytes_reduced <= 16
-    assert cp_compile.ops.chunked._compile.cache_info().currsize
+    assert cp_compile.ops.chunked._load.cache_info().currsize
 
 
 @pytest.mark.slow

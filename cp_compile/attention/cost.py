@@ -11,8 +11,9 @@ from cp_compile.kernels.accumulator import PENDING
 from cp_compile.kernels.interface import PRODUCTS
 from cp_compile.kernels.wire import padded
 
-#: A rank may hold visiting tensors of up to this many times its own q, k, v and out.
-MEMORY_LIMIT = 4
+#: A rank may hold visiting tensors of up to this many times its own q, k, v and out. The second
+#: limit is for a memory budget, and a ring keeps to it.
+MEMORY_LIMIT, BUDGETED_LIMIT = 4, 1
 #: The model cannot tell apart times within this ratio, so the fewest bytes decide among them.
 RESOLUTION = 1.05
 
@@ -37,7 +38,7 @@ class Widths:
 class Cost:
     """Arrays are by rank. Bytes and pairs are counted; seconds, for forward and backward, are modelled."""
 
-    def __init__(self, plan: Schedule, problem: Problem, widths: Widths, machine: Machine) -> None:
+    def __init__(self, plan: Schedule, problem: Problem, widths: Widths, machine: Machine, limit: float) -> None:
         self.schedule, self._problem, self._widths, self._machine = plan, problem, widths, machine
         self.rounds = int(plan.rounds.max()) + 1
         self._heads = np.array([[len(part)] for part in plan.heads])
@@ -67,7 +68,7 @@ class Cost:
         self.visiting_bytes = int((self._queries * (self._q + self._out)).sum(1).max() + at_once)
         own = q_length * widths.vectors(problem.heads, widths.key, widths.value)
         own += kv_length * widths.vectors(problem.kv_heads, widths.key, widths.value)
-        self.fits = bool(self.visiting_bytes * problem.ranks <= MEMORY_LIMIT * own)
+        self.fits = bool(self.visiting_bytes * problem.ranks <= limit * own)
         self.copied_bytes = self._copied_bytes()
         self.seconds = self._seconds()
 
@@ -133,7 +134,7 @@ class Cost:
         return float(busy + waits + self.copied_bytes.max() / self._machine.memory_bandwidth)
 
 
-def candidates(strategy: str, problem: Problem, widths: Widths, machine: Machine) -> list[Cost]:
+def candidates(strategy: str, problem: Problem, widths: Widths, machine: Machine, limit: float) -> list[Cost]:
     """The schedules that `strategy` allows, best first."""
     if problem.queries.owners is None:
         names = ["queries"]
@@ -149,10 +150,10 @@ def candidates(strategy: str, problem: Problem, widths: Widths, machine: Machine
             names.append("hybrid")
     costs = []
     for name in names:
-        costs.append(Cost(schedule(name, problem), problem, widths, machine))
+        costs.append(Cost(schedule(name, problem), problem, widths, machine, limit))
         pairs = costs[-1].pairs
         if name not in ("queries", "all_to_all") and pairs.max() > RESOLUTION * pairs.mean():
-            costs.append(Cost(schedule(name, problem, balanced=True), problem, widths, machine))
+            costs.append(Cost(schedule(name, problem, balanced=True), problem, widths, machine, limit))
     costs.sort(key=lambda cost: (not cost.fits, cost.seconds))
     close = [x for x in costs if x.fits == costs[0].fits and x.seconds <= RESOLUTION * costs[0].seconds]
     best = min(close, key=lambda cost: cost.forward_bytes.sum())

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -43,6 +43,15 @@ class _Work(NamedTuple):
     scoring: Scoring
 
 
+class _Sweep(NamedTuple):
+    """A group of heads whose first message is on its way."""
+
+    first_head: int
+    queries: _Buffer
+    keys: _Buffer
+    transfers: list[_Transfer]  # of the remote queries, and of the first round's keys
+
+
 _Attend = Callable[[_Work], None]
 #: Makes the totals for a buffer's tensors.
 _Accumulators = Callable[[Sequence[Sequence[Tensor]]], Sequence[Accumulator]]
@@ -76,13 +85,15 @@ class Attention:
             (q,), (k, v), (result,), _, tiles, scoring = work
             choose(self.plan.kernel_options, q, k, v, tiles, scoring, None).forward(q, k, v, tiles, scoring, result)
 
-        (result,), _ = self._sweep([self.q], totals, lambda _: (), attend)
+        result = Accumulator.attention(self.q, width)
+        for (heads, _), (part,), _ in self._sweeps([self.q], totals, lambda _: (), attend):
+            result.take_heads(heads, part)
         if self.call.q_layout is None and self.call.kv_layout is not None:
             out, lse = result.current()
             result = Accumulator.attention(self.q, width)
             mine = torch.cat([out, lse[..., None]], -1)  # in one message, since latency is all
-            for part in collectives.all_gather(self.call.group, mine)():
-                result.add(Piece([part[..., :-1], part[..., -1]]))
+            for gathered in collectives.all_gather(self.call.group, mine)():
+                result.add(Piece([gathered[..., :-1], gathered[..., -1]]))
         return result.result()
 
     def backward(self, upstream: Upstream, wanted: Sequence[int]) -> list[Tensor]:
@@ -107,39 +118,58 @@ class Attention:
         lse = upstream.lse.nan_to_num(math.nan, math.inf, 0.0)
         by_query = [self.q, _unit_stride(upstream.grad_out), _unit_stride(upstream.out), lse]
         by_query += [upstream.grad_lse] if upstream.grad_lse is not None else []
-        (dq, *by_row), (dkv,) = self._sweep(by_query, query_totals, lambda x: [Accumulator.gradients(*x[0])], attend)
-        for i, total in zip(moving, by_row):
-            operand_grads[i] = self._as_operand(total.current()[0], i).contiguous()
+        dq, dkv = Accumulator.gradients(self.q), Accumulator.gradients(self.k, self.v)
+        sweeps = self._sweeps(by_query, query_totals, lambda x: [Accumulator.gradients(*x[0])], attend)
+        for (heads, kv_heads), (of_queries, *by_row), (of_keys,) in sweeps:
+            dq.take_heads(heads, of_queries)
+            dkv.take_heads(kv_heads, of_keys)
+            for i, total in zip(moving, by_row):
+                grad = self._as_operand(total.current()[0], i).contiguous()
+                operand_grads[i] = operand_grads[i].add_(grad) if heads.start else grad
         return [*dq.result(), *dkv.result(), *(operand_grads[i].to(operands[i].dtype) for i in wanted)]
 
-    def _sweep(
+    def _sweeps(
         self, by_query: Sequence[Tensor], query_totals: _Accumulators, key_totals: _Accumulators, attend: _Attend
-    ) -> tuple[Sequence[Accumulator], Sequence[Accumulator]]:
-        """Run the plan's rounds, and return the totals for the rank's own queries and keys.
+    ) -> Iterator[tuple[tuple[slice, slice], Sequence[Accumulator], Sequence[Accumulator]]]:
+        """Each group of heads, with the totals for the rank's own queries and keys.
 
-        A round's keys set out before the round ahead of it starts, and its results travel home during the next.
+        A group's first message sets out before the group ahead of it starts.
         """
         plan, operands = self.plan, self.scoring.operands
         rows = [[operands[i].movedim(dim, 0)[None, None]] for i, dim in self._row_dims.items()]
-        queries, keys = (
-            _Buffer(tensors, totals(tensors))
-            for tensors, totals in (([by_query, *rows], query_totals), ([[self.k, self.v]], key_totals))
-        )
-        remote_queries = _Transfer(plan.remote_queries, queries, query_totals)
-        transfer = _Transfer(plan.rounds[0].keys, keys, key_totals)
-        _Transfer.start(remote_queries, transfer)
+
+        def start(heads: slice, kv_heads: slice) -> _Sweep:
+            tensors = [_of_heads(by_query, heads), *rows], [_of_heads([self.k, self.v], kv_heads)]
+            queries, keys = (_Buffer(x, totals(x)) for x, totals in zip(tensors, (query_totals, key_totals)))
+            transfers = [
+                _Transfer(plan.remote_queries, queries, query_totals),
+                _Transfer(plan.rounds[0].keys, keys, key_totals),
+            ]
+            _Transfer.start(*transfers)
+            return _Sweep(heads.start, queries, keys, transfers)
+
+        started = [start(*plan.head_groups[0])]
+        for number, group in enumerate(plan.head_groups, 1):
+            started += [start(*following) for following in plan.head_groups[number : number + 1]]
+            yield group, *self._sweep(started.pop(0), key_totals, attend)
+
+    def _sweep(
+        self, sweep: _Sweep, key_totals: _Accumulators, attend: _Attend
+    ) -> tuple[Sequence[Accumulator], Sequence[Accumulator]]:
+        """Run the plan's rounds.
+
+        A round's keys set out before the round ahead of it starts, and its results travel home during the next.
+        """
+        plan, (first_head, queries, keys, transfers) = self.plan, sweep
+        transfer, remote_queries = transfers.pop(), transfers.pop()  # so that their buffers go once they are used
         deliver: Callable[[], None] | None = None
         for number, round_ in enumerate(plan.rounds, 1):
             is_last = number == len(plan.rounds)
             following = _Transfer(None if is_last else plan.rounds[number].keys, keys, key_totals)
             _Transfer.start(following)
             for pairing in round_.pairings:
-                self._run(
-                    pairing,
-                    remote_queries.buffer() if pairing.has_remote_queries else queries,
-                    transfer.buffer(),
-                    attend,
-                )
+                visitors = remote_queries.buffer() if pairing.has_remote_queries else queries
+                self._run(pairing, first_head, visitors, transfer.buffer(), attend)
             if deliver:
                 deliver()
             deliver = _Transfer.finish(transfer, remote_queries) if is_last else _Transfer.finish(transfer)
@@ -150,8 +180,10 @@ class Attention:
             deliver()
         return queries.totals, keys.totals
 
-    def _run(self, pairing: Pairing, queries: _Buffer, keys: _Buffer, attend: _Attend) -> None:
+    def _run(self, pairing: Pairing, first_head: int, queries: _Buffer, keys: _Buffer, attend: _Attend) -> None:
         scoring = self.scoring
+        if first_head:
+            scoring = dataclasses.replace(scoring, first_head=scoring.first_head + first_head)
         if self._row_dims:
             rows = {i: self._as_operand(x, i) for i, (x,) in zip(self._row_dims, queries.tensors[1:])}
             scoring = dataclasses.replace(scoring, operands=[rows.get(i, x) for i, x in enumerate(scoring.operands)])
@@ -222,6 +254,13 @@ class _Transfer:
 def _row_dims(mask: expr.Expr, score: expr.Expr) -> dict[int, int]:
     """For each operand that travels with the queries, its dimension that runs over them."""
     return {load.value: load.args.index(expr.ROW) for load in expr.loads(mask, score) if expr.ROW in load.args}
+
+
+def _of_heads(tensors: Sequence[Tensor], heads: slice) -> Sequence[Tensor]:
+    """Kernels want one number for each row to be contiguous."""
+    if heads.stop - heads.start == tensors[0].shape[1]:
+        return tensors
+    return [x[:, heads] if x.ndim == 4 else x[:, heads].contiguous() for x in tensors]
 
 
 def _unit_stride(x: Tensor) -> Tensor:

@@ -107,7 +107,7 @@ def is_shared(call: Call) -> bool:
 
 
 def flops_per_product(call: Call, plan: Plan | None, operands: Sequence[Tensor]) -> int:
-    pairs = int(plan.cost.pairs.sum()) if plan else 0
+    pairs = int(plan.cost.pairs.sum()) * len(plan.head_groups) if plan else 0
     if call.spec.listed:
         pairs += call.widths.batch * call.heads * call.q_length * operands[-1].shape[3]
     return call.spec.folded_over * pairs * (call.widths.key + call.widths.value)

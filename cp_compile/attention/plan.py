@@ -13,7 +13,7 @@ from torch import Tensor
 
 from cp_compile.attention import cost, masking
 from cp_compile.attention.route import Route, Tokens
-from cp_compile.attention.schedule import Cells, Problem, head_parts, key_heads
+from cp_compile.attention.schedule import Cells, Problem, head_groups, head_parts, key_heads
 from cp_compile.attention.sparsity import BUDGET, Mask, Side
 from cp_compile.comm.agreement import fingerprint
 from cp_compile.comm.group import Group
@@ -89,10 +89,14 @@ class Plan:
         work = entries * np.outer(queries.sizes, keys.sizes).astype(np.float64)
         machine, ranks = call.spec.machine, call.group.size
         node = min(machine.ranks_per_node, ranks)
-        self.problem = Problem(ranks, node, call.heads, call.kv_heads, queries, keys, work)
+        #: The problem, and all that follows from it, is that of one of these.
+        self.head_groups = head_groups(call.heads, call.kv_heads, call.spec.head_groups or 1)
+        heads, kv_heads = (span.stop for span in self.head_groups[0])
+        self.problem = Problem(ranks, node, heads, kv_heads, queries, keys, work)
         levels = 0 if self._soft_masked_rows is None else call.widths.statistics(call.heads)
         widths = dataclasses.replace(call.widths, row_bytes=call.widths.row_bytes + levels)
-        self.candidates = cost.candidates(call.spec.strategy, self.problem, widths, machine)
+        limit = cost.MEMORY_LIMIT if call.spec.head_groups is None else cost.BUDGETED_LIMIT
+        self.candidates = cost.candidates(call.spec.strategy, self.problem, widths, machine, limit)
         self.cost = self.candidates[0]
         #: The query heads that this rank computes, and the parts in which kernels take them.
         self.heads = self.cost.schedule.heads[call.group.rank]

@@ -125,6 +125,13 @@ def _deal(items: range, parts: int) -> list[range]:
     return [items[i * len(items) // parts : (i + 1) * len(items) // parts] for i in range(parts)]
 
 
+def head_groups(heads: int, kv_heads: int, count: int) -> list[tuple[slice, slice]]:
+    """The query heads and the K/V heads of each of `count` like groups. Several may share one K/V head."""
+    size, kv_size = heads // count, max(1, kv_heads // count)
+    firsts = [(number * size, number * kv_heads // count) for number in range(count)]
+    return [(slice(first, first + size), slice(kv, kv + kv_size)) for first, kv in firsts]
+
+
 def head_parts(heads: range, problem: Problem) -> list[tuple[slice, slice]]:
     """Cut a rank's heads into whole groups or parts of one group, which is what kernels take.
 

@@ -1,5 +1,7 @@
 """AOTAutograd: the joint graph of forward and backward, and its min-cut partitioner."""
 
+import operator
+from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -7,7 +9,8 @@ from torch._dynamo.backends.common import aot_autograd
 from torch._functorch._aot_autograd.descriptors import PlainAOTInput
 from torch._functorch.aot_autograd import make_boxed_func
 from torch._functorch.partitioners import min_cut_rematerialization_partition
-from torch.fx import Graph, Node
+from torch.fx import Graph, GraphModule, Node
+from torch.utils.checkpoint import CheckpointPolicy
 
 __all__ = ["aot_autograd", "make_boxed_func", "min_cut_rematerialization_partition"]
 
@@ -44,14 +47,32 @@ def recomputing_cheap_values() -> Any:
     return torch._functorch.config.patch(ban_recompute_materialized_backward=False)
 
 
+def _forward_outputs(joint: Graph) -> int:
+    return sum(x is not None and not x.is_grad() for x in joint.output_node().meta["desc"])
+
+
 def saved_for_backward(joint: torch.fx.Graph) -> list[torch.fx.Node]:
     """The values that AOTAutograd's partitioner keeps from the forward pass. Inputs do not count."""
-    descriptions = joint.output_node().meta["desc"]
-    count = sum(x is not None and not x.is_grad() for x in descriptions)
-    if count == len(descriptions):
+    if (count := _forward_outputs(joint)) == len(joint.output_node().meta["desc"]):
         return []
     forward, _ = min_cut_rematerialization_partition(joint.owning_module, (), num_fwd_outputs=count)
     return [node for node in forward.graph.output_node().args[0][count:] if not is_input_view(node)]
+
+
+def recomputed_by_partitioner(joint: Graph, never: Collection[Node]) -> set[Node]:
+    """What it would have both passes compute, given that it must not repeat `never`. It works on a copy."""
+    if not tangents(joint):
+        return set()
+    copy, copies = Graph(), dict[Node, Node]()
+    copy.output(copy.graph_copy(joint, copies)).meta.update(joint.output_node().meta)
+    for old, new in copies.items():
+        new.meta["original"] = old
+        if old in never or (old.target is operator.getitem and old.args[0] in never):
+            new.meta["recompute"] = CheckpointPolicy.MUST_SAVE
+    module, count = GraphModule(joint.owning_module, copy), _forward_outputs(joint)
+    passes = min_cut_rematerialization_partition(module, (), compiler="inductor", num_fwd_outputs=count)
+    forward, backward = ({x.meta.get("original") for x in each.graph.nodes if x.op != "placeholder"} for each in passes)
+    return (forward & backward) - {None}
 
 
 def is_input_view(node: Any) -> bool:

@@ -110,6 +110,10 @@ def recording_within_an_op() -> Iterator[None]:
         yield
 
 
+def has_saved_tensor_hooks() -> bool:
+    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+
+
 def are_saved_tensors_copied() -> bool:
     """Whether hooks other than a checkpoint's take what autograd saves, as to offload it."""
     hooks: Any = torch._C._autograd._top_saved_tensors_default_hooks(True)

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import copy
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
+from torch._dynamo.guards import _get_closure_vars
 from torch._dynamo.source import GlobalStateSource
 from torch._guards import CompileContext, TracingContext
 
@@ -38,6 +39,18 @@ def recompile_unless(holds: Callable[[], bool], description: str) -> None:
 
     def install(builder: Any, guard: Any) -> None:
         builder.guard_manager.root.add_lambda_guard(lambda _: holds(), [description], None)
+
+    if context := TracingContext.try_get():
+        context.guards_context.dynamo_guards.add(GlobalStateSource().make_guard(install))
+
+
+def recompile_unless_sizes(holds: Callable[[list[int]], bool], sizes: Sequence[Any], description: str) -> None:
+    """The same for a test of symbols, which is given their values once all other guards have passed."""
+
+    def install(builder: Any, guard: Any) -> None:
+        sources = [size.node.shape_env.var_to_sources[size.node._expr][0].name for size in sizes]
+        code, scope = f"holds([{', '.join(sources)}])", {**_get_closure_vars(), "holds": holds}
+        builder.add_python_lambda_leaf_guard_to_root([code], [description], scope)
 
     if context := TracingContext.try_get():
         context.guards_context.dynamo_guards.add(GlobalStateSource().make_guard(install))

@@ -1,7 +1,8 @@
 """Tracing a graph again after Dynamo is done with it, under symbols and guards of our own."""
 
 import contextlib
-from collections.abc import Iterator, Mapping, Sequence
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 from unittest import mock
 
@@ -76,6 +77,20 @@ class Retracing:
 def symbol_of(size: Any) -> sympy.Symbol | None:
     """If a size is just one symbol."""
     return size.node.expr if isinstance(size, torch.SymInt) and size.node.expr.is_Symbol else None
+
+
+def places_of_symbols(examples: Sequence[Any]) -> dict[Any, tuple[int, Callable[[Any], int]]]:
+    """For each of Dynamo's symbols, an input and how to read it there."""
+    places: dict[Any, tuple[int, Callable[[Any], int]]] = {}
+    for number, x in enumerate(examples):
+        sizes: list[tuple[Any, Any]] = [(x, int)]
+        if isinstance(x, Tensor) and x.layout == torch.strided:
+            for method in (Tensor.size, Tensor.stride):
+                sizes += [(method(x, dim), functools.partial(method, dim=dim)) for dim in range(x.ndim)]
+        for size, read in sizes:
+            if (symbol := symbol_of(size)) is not None:
+                places.setdefault(symbol, (number, read))
+    return places
 
 
 def is_data_dependent(node: torch.fx.Node) -> bool:

@@ -36,3 +36,8 @@ def under_its_final_name(x: Any) -> Any:
 def apply_sympy(expression: sympy.Expr, operands: list[Any]) -> Any:
     """The outermost op of a size's expression, on numbers or FX proxies."""
     return _run_sympy_handler(PythonReferenceAnalysis, operands, expression)
+
+
+def with_formula(size: torch.SymInt, formula: sympy.Expr) -> Any:
+    """Another size of the same shape environment."""
+    return size.node.shape_env.create_symintnode(formula, hint=None)

@@ -212,7 +212,7 @@ class _DryRun:
             if key not in self._plans:
                 self._plans[key] = Plan(call, operands)
             plan = self._plans[key]
-            sent = plan.cost.forward_bytes + sum(backward_bytes(x, plan) for x in backwards)
+            sent = (plan.cost.forward_bytes + sum(backward_bytes(x, plan) for x in backwards)) * len(plan.head_groups)
             explanation.other_bytes += listed_bytes(call, given[1], len(backwards))
             flops = attention_ops.flops_per_product(call, plan, given[3]) * (PRODUCTS if backwards else 2)
             explanation.flops.add(flops, None if attention_ops.is_shared(call) else source_line(node))

@@ -12,6 +12,7 @@ import numpy as np
 from cp_compile.attention.cost import Cost
 from cp_compile.attention.plan import Plan
 from cp_compile.ir import expr
+from cp_compile.ir.sizes import in_units
 from cp_compile.passes.sharding.fallbacks import Fallback
 from cp_compile.runtime.activity import Flops, Prefixes
 
@@ -41,7 +42,7 @@ class AttentionReport:
             _name(cost) if call.group.size > 1 else "replicated",
             _reason(plan),
             tuple(np.broadcast_to(sent, ranks).tolist()),
-            tuple(np.broadcast_to(cost.pairs, ranks).astype(int).tolist()),
+            tuple(np.broadcast_to(cost.pairs * len(plan.head_groups), ranks).astype(int).tolist()),
             cost.visiting_bytes,
             plan,
         )
@@ -75,11 +76,6 @@ def _reason(plan: Plan) -> str:
         return "every rank has the few keys"
     times = (f"{_name(x)} {1e3 * x.seconds:.3g} ms{'' if x.fits else ' (too much memory)'}" for x in plan.candidates)
     return f"{'fastest that fits' if call.spec.strategy == 'auto' else 'set by the user'}; modelled: {'; '.join(times)}"
-
-
-def in_units(count: float) -> str:
-    power = min(4, max(0, int(count).bit_length() - 1) // 10)
-    return f"{count / 1024**power:.{min(power, 1)}f} {('B', 'KiB', 'MiB', 'GiB', 'TiB')[power]}"
 
 
 def _table(rows: Sequence[Sequence[str]]) -> list[str]:

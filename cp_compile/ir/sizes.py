@@ -12,6 +12,7 @@ from cp_compile.compat.sizes import hint
 
 #: An int at run time; an int or a SymInt while compiling.
 Size: TypeAlias = Any
+NOMINAL_LENGTH = 4096
 
 
 def as_sympy(size: Size) -> Any:
@@ -53,7 +54,9 @@ def nominal(size: Size) -> int:
     """
     found = as_sympy(size)
     return (
-        found if isinstance(found, int) else int(found.xreplace(dict.fromkeys(found.free_symbols, sympy.Integer(4096))))
+        found
+        if isinstance(found, int)
+        else int(found.xreplace(dict.fromkeys(found.free_symbols, sympy.Integer(NOMINAL_LENGTH))))
     )
 
 
@@ -65,3 +68,9 @@ def dim_order(x: Tensor) -> list[int]:
 def unexpanded(x: Tensor) -> Tensor:
     """A view with size 1 along each dimension that `x` broadcasts."""
     return x[tuple(slice(None if stride else 1) for stride in x.stride())]
+
+
+def in_units(count: float) -> str:
+    """Of bytes."""
+    power = min(4, max(0, int(count).bit_length() - 1) // 10)
+    return f"{count / 1024**power:.{min(power, 1)}f} {('B', 'KiB', 'MiB', 'GiB', 'TiB')[power]}"

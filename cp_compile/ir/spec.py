@@ -41,6 +41,8 @@ class Spec:
     listed: Expr | None = None
     #: Among how many ranks the batch or the heads are divided, so that each makes a call of its own.
     folded_over: int = 1
+    #: In how many groups the heads are exchanged and computed, one after another. It is None with no memory budget.
+    head_groups: int | None = None
 
     @property
     def only_listed(self) -> bool:

@@ -45,6 +45,7 @@ class Accumulator:
         self.fields, self.merges, self._is_long = fields, merges, is_long
         self._pieces: list[Piece] = []
         self._payloads: list[Payload] = []
+        self._filled_heads = 0
 
     @staticmethod
     def attention(q: Tensor, width: int, is_long: bool = False) -> Accumulator:
@@ -70,6 +71,21 @@ class Accumulator:
             self._pieces.append(term)
         else:
             self._payloads.append(term)
+
+    def take_heads(self, heads: slice, part: Accumulator) -> None:
+        """Move in the total of some heads. Heads come in order, and those that come again are added up."""
+        if part.shape == self.shape and not self._filled_heads:
+            self._pieces, self._payloads = part._pieces, part._payloads
+        elif part.shape == self.shape:
+            self.add(Piece(part.current()))
+        else:
+            if not self._pieces:
+                self._pieces = [Piece([tokens_major(self.shape, field, self.device) for field in self.fields])]
+            write = Tensor.add_ if heads.start < self._filled_heads else Tensor.copy_
+            for whole, x in zip(self._pieces[0].tensors, part.current()):
+                write(whole[:, heads], x)
+        self._filled_heads = heads.stop
+        part._pieces, part._payloads = [], []
 
     def in_place(self) -> tuple[Sequence[Tensor], bool]:
         """The tensors that a kernel adds its term to, and whether they hold anything. If not, it must fill them."""

@@ -25,13 +25,18 @@ from cp_compile.ops.markers import (
     unpack_gradient,
     unpack_rows,
 )
+from cp_compile.ops.offload import OFFLOADS, RELOADS, finish_offload, finish_reload, start_offload, start_reload
 from cp_compile.ops.random import uniform
 
 __all__ = [
     "COLLECTIVES",
+    "OFFLOADS",
+    "RELOADS",
     "all_reduce",
     "by_rows",
     "copy_after",
+    "finish_offload",
+    "finish_reload",
     "finish_sum",
     "from_local",
     "gather",
@@ -44,6 +49,8 @@ __all__ = [
     "reshard",
     "scan",
     "sequence_axis",
+    "start_offload",
+    "start_reload",
     "start_sum",
     "to_local",
     "token_after",

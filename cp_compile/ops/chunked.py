@@ -1,8 +1,8 @@
 """An op that runs an FX subgraph on a few rows at a time, so that its wide values never exist in full.
 
 The subgraph travels as the lines of its generated code, which Inductor's caches can store. Its inputs are the number
-of rows, the device, matrices with a row for each token, and tensors that all rows share. Each of the op's results is
-of a kind, which says how the subgraph's outputs for the chunks combine:
+of rows, the device, the symbolic sizes, matrices or stacks of them with a row for each token, and tensors that all
+rows share. Each of the op's results is of a kind, which says how the subgraph's outputs for the chunks combine:
 
 - ``"rows"``, ``"gradient"``: one output, joined end to end.
 - ``"sum"``: one output, added up.
@@ -18,39 +18,64 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import sympy
 import torch
 from torch import Tensor
+from torch.fx import Graph
 
 from cp_compile.comm.collectives import reduced_dtype
 from cp_compile.comm.group import Group
 from cp_compile.comm.loan import Loan
 from cp_compile.compat.inductor import compile_for_any_size
+from cp_compile.ir.sizes import dim_order
 from cp_compile.ops.library import define, new_token
 
 #: The fewest rows in a chunk, on a CPU and elsewhere. Each chunk reads the weights and adds to their gradient.
 CPU_ROWS, DEVICE_ROWS = 256, 2048
 BY_TOKEN = ("rows", "gradient")
+COUNT = sympy.Symbol("count")
 
 
-@functools.cache
-def _load(code: tuple[str, ...]) -> Callable[..., Sequence[Tensor]]:
-    namespace: dict[str, Any] = {"torch": torch, "inf": math.inf, "nan": math.nan}
-    exec("\n".join(code), namespace)
-    return functools.partial(namespace["forward"], None)
+def code_of(graph: Graph, sizes: Sequence[str], shapes: Sequence[Sequence[Any]]) -> list[str]:
+    """The code of a subgraph. The `shapes` of its tensor inputs are formulas of `COUNT` and the named `sizes`."""
+    lines = graph.python_code("self").src.strip().splitlines()
+    return [*lines, f"def shapes({', '.join(['count', *sizes])}): return {list(map(list, shapes))}"]
 
 
-@functools.cache
-def _compile(
-    code: tuple[str, ...], size: int, device: torch.device, rows: tuple[Any, ...], shared: tuple[Any, ...]
-) -> Any:
-    def examples(symbol: Callable[[int], Any]) -> list[Any]:
-        count = symbol(size)  # the largest, from which Inductor chooses the width of its indices
-        inputs = [torch.empty(count, width, dtype=dtype, device=device) for width, dtype in rows]
-        inputs += [torch.empty_strided(*layout, dtype=dtype, device=place) for *layout, dtype, place in shared]
-        return [count, *inputs]
+class _Subgraph:
+    def __init__(self, code: tuple[str, ...]) -> None:
+        namespace: dict[str, Any] = {"torch": torch, "inf": math.inf, "nan": math.nan}
+        exec("\n".join(code), namespace)
+        self.run, self._shapes = functools.partial(namespace["forward"], None), namespace["shapes"]
+        self.compiled: dict[Any, Any] = {}
 
-    compiled = compile_for_any_size(lambda count, *inputs: _load(code)(count, device, *inputs), examples, {})
-    return lambda count, _, *inputs: compiled(count, *inputs)
+    def fused(self, most: int, sizes: Sequence[int], rows: list[Tensor], shared: list[Tensor]) -> Callable[..., Any]:
+        """Compiled once for all sizes. It takes contiguous rows, and shared tensors with these dense layouts."""
+        device, orders = rows[0].device, [*(range(x.ndim) for x in rows), *map(dim_order, shared)]
+        types = tuple((tuple(order), x.dtype, x.device) for order, x in zip(orders, [*rows, *shared]))
+
+        def examples(symbol: Callable[[int], Any]) -> list[Any]:
+            symbols = list(map(symbol, [most + 1, *sizes]))  # from which Inductor chooses the width of its indices
+            return symbols + [
+                torch.empty_permuted(shape, order, dtype=dtype, device=place)
+                for shape, (order, dtype, place) in zip(self._shapes(*symbols), types)
+            ]
+
+        if types not in self.compiled:
+            self.compiled[types] = compile_for_any_size(lambda n, *rest: self.run(n, device, *rest), examples, {})
+        return lambda count, _, *rest: self.compiled[types](count, *rest)
+
+
+_load = functools.cache(_Subgraph)
+
+
+def chunk_size(device: torch.device, fewest: int, most: int | None) -> int:
+    size = max(CPU_ROWS if device.type == "cpu" else DEVICE_ROWS, fewest)
+    return min(size, most or size)
+
+
+def _dense(x: Tensor) -> Tensor:
+    return x if x.permute(dim_order(x)).is_contiguous() else x.contiguous()
 
 
 def _by_result(kinds: Sequence[str], outputs: Sequence[Tensor]) -> list[tuple[str, list[Tensor]]]:
@@ -94,22 +119,19 @@ def _in_chunks(
     shared: list[Tensor],
     code: list[str],
     kinds: list[str],
+    sizes: list[int],
     fewest: int,
     most: int | None,
     fuses: bool,
 ) -> list[Tensor]:
-    device, count = rows[0].device, len(rows[0])
-    size = max(CPU_ROWS if device.type == "cpu" else DEVICE_ROWS, fewest)
-    size = min(size, most or size)
+    device, count, shared = rows[0].device, rows[0].shape[-2], list(map(_dense, shared))
+    size, subgraph = chunk_size(device, fewest, most), _load(tuple(code))
     outputs: list[Tensor] = []
     with torch.autocast(device.type, enabled=False):
-        subgraph = _load(tuple(code))
-        if fuses and count:
-            layouts = tuple((x.shape, x.stride(), x.dtype, x.device) for x in shared)
-            subgraph = _compile(tuple(code), size, device, tuple((x.shape[1], x.dtype) for x in rows), layouts)
+        run = subgraph.fused(size, sizes, rows, shared) if fuses and count else subgraph.run
         for start in range(0, max(count, 1), size):
-            chunk = [x[start : start + size].contiguous() for x in rows]
-            parts = _by_result(kinds, subgraph(len(chunk[0]), device, *chunk, *shared))
+            chunk = [x[..., start : start + size, :].contiguous() for x in rows]
+            parts = _by_result(kinds, run(chunk[0].shape[-2], device, *sizes, *chunk, *shared))
             dtypes = [values[0].dtype for _, values in parts]
             outputs = outputs or [_room(kind, values, count, reduced_dtype) for kind, values in parts]
             for output, (kind, values) in zip(outputs, parts):
@@ -121,14 +143,14 @@ def _in_chunks(
 def _room(kind: str, values: list[Tensor], count: int, widen: Callable[[Any], Any] = lambda dtype: dtype) -> Tensor:
     first = values[0]
     if kind in BY_TOKEN:
-        return first.new_empty(count, first.shape[1])
+        return first.new_empty(*first.shape[:-2], count, first.shape[-1])
     shape = first.shape if kind == "sum" else [x.shape[1] for x in values]
     return first.new_zeros(shape, dtype=widen(first.dtype))
 
 
 def _include(output: Tensor, kind: str, values: list[Tensor], start: int) -> None:
     if kind in BY_TOKEN:
-        output[start : start + len(values[0])] = values[0]
+        output[..., start : start + values[0].shape[-2], :] = values[0]
     elif kind == "product" and output.dtype == values[0].dtype:
         output.addmm_(values[0].T, values[1])
     else:
@@ -136,20 +158,21 @@ def _include(output: Tensor, kind: str, values: list[Tensor], start: int) -> Non
 
 
 def _fake(
-    rows: list[Tensor], shared: list[Tensor], _: Any, code: list[str], kinds: list[str], *__: Any
+    rows: list[Tensor], shared: list[Tensor], _: Any, code: list[str], kinds: list[str], sizes: list[int], *__: Any
 ) -> list[Tensor]:
     """One chunk of a fixed size, so that nothing guards on the number of rows."""
-    device, chunk = rows[0].device, [x.new_empty(2, x.shape[1]) for x in rows]
+    device, count = rows[0].device, rows[0].shape[-2]
+    chunk = [x.new_empty(*x.shape[:-2], 2, x.shape[-1]) for x in rows]
     with torch.autocast(device.type, enabled=False):
-        outputs = _load(tuple(code))(2, device, *chunk, *shared)
-    return [*(_room(kind, values, rows[0].shape[0]) for kind, values in _by_result(kinds, outputs)), new_token(rows[0])]
+        outputs = _load(tuple(code)).run(2, device, *sizes, *chunk, *shared)
+    return [*(_room(kind, values, count) for kind, values in _by_result(kinds, outputs)), new_token(rows[0])]
 
 
 #: A chunk has at least `fewest` rows, and at most `most`. Inductor compiles the subgraph if it `fuses`.
 #: The ranks of a `group` share the tokens that are not skipped evenly. The last result is a token.
 by_rows = define(
-    "by_rows(Tensor[] rows, Tensor[] shared, Tensor[] triggers, str[] code, str[] kinds, int fewest, SymInt? most,"
-    " bool fuses, str group, Tensor? token) -> Tensor[]",
+    "by_rows(Tensor[] rows, Tensor[] shared, Tensor[] triggers, str[] code, str[] kinds, SymInt[] sizes, int fewest,"
+    " SymInt? most, bool fuses, str group, Tensor? token) -> Tensor[]",
     _run,
     _fake,
 )

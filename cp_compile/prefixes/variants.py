@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 import dataclasses
-import functools
 import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -16,7 +15,7 @@ from torch.fx import Graph, Node
 from cp_compile import ops
 from cp_compile.comm.agreement import fingerprint
 from cp_compile.compat.dynamo import copied_module, extra_input
-from cp_compile.compat.retracing import Retracing, is_data_dependent, symbol_of
+from cp_compile.compat.retracing import Retracing, is_data_dependent, places_of_symbols
 from cp_compile.compat.tensors import is_fake, is_foreign_subclass
 from cp_compile.ir.convention import BoundaryShard, Form, Input, ShardOutput, TokenDims
 from cp_compile.ir.sizes import as_sympy, dim_order, same
@@ -72,7 +71,7 @@ class Variants:
         #: As the caller sees each input, and as the graph does.
         self._examples = list(map(value, inputs))
         self._formals = [given if is_fake(given) else x for x, given in zip(self._examples, job.inputs)]
-        self._symbols = _places_of_symbols(self._examples)
+        self._symbols = places_of_symbols(self._examples)
         self._floats = [inputs.index(node.args[0]) for node in graph.nodes if _reads_float(node)]
         self._candidates = _may_leave_packed(job)
         self._made: dict[Any, list[_Variant]] = {}
@@ -169,20 +168,6 @@ class Variants:
 
         aot.inspect(job.module, job.inputs, look)
         return found[0]
-
-
-def _places_of_symbols(examples: Sequence[Any]) -> dict[Any, tuple[int, Callable[[Any], int]]]:
-    """For each of Dynamo's symbols, an input and how to read it there."""
-    places: dict[Any, tuple[int, Callable[[Any], int]]] = {}
-    for number, x in enumerate(examples):
-        sizes: list[tuple[Any, Any]] = [(x, int)]
-        if isinstance(x, Tensor) and x.layout == torch.strided:
-            for method in (Tensor.size, Tensor.stride):
-                sizes += [(method(x, dim), functools.partial(method, dim=dim)) for dim in range(x.ndim)]
-        for size, read in sizes:
-            if (symbol := symbol_of(size)) is not None:
-                places.setdefault(symbol, (number, read))
-    return places
 
 
 def _is_dynamic_wrapper(x: Any) -> bool:

@@ -11,7 +11,7 @@ from cp_compile.compat.aot import tangents
 from cp_compile.passes.attention_calls import ATTENTION
 from cp_compile.passes.builder import Builder
 from cp_compile.passes.job import Job
-from cp_compile.passes.nodes import arguments, downstream, is_tensor, save, size_in_bytes, upstream, value
+from cp_compile.passes.nodes import arguments, downstream, forward_pass, is_tensor, save, size_in_bytes, upstream, value
 from cp_compile.recurrence.ops import RECURRENCE
 
 BUCKET_BYTES = 32 << 20
@@ -58,16 +58,22 @@ def bucket_reductions(graph: Graph, job: Job) -> None:
     graph.eliminate_dead_code()
 
 
+def _is_chained(node: Node, job: Job) -> bool:
+    """A tiled plan holds only as much as it says if its tiles and copies keep their places too."""
+    if node.target in COMMUNICATING:
+        return job.is_tiled or bool(arguments(node)["group"])
+    return node.target in (*ops.OFFLOADS, *ops.RELOADS)
+
+
 def chain_collectives(graph: Graph, job: Job) -> None:
     """Hand a token from each collective to the next, and fix the pass in which each one runs.
 
     Inductor deletes what only an empty tensor reads. If that can happen, an output holds on to the chain.
     """
     build, gradients = Builder(graph), tangents(graph)
-    ends = {*graph.output_node().all_input_nodes, *(node for node in graph.nodes if not node.users)}
-    forward = upstream(graph, ends - downstream(graph, gradients))
+    forward = forward_pass(graph) | upstream(graph, [node for node in graph.nodes if node.target in ops.OFFLOADS])
     last: dict[bool, Node] = {}
-    for node in [node for node in graph.nodes if node.target in COMMUNICATING and arguments(node)["group"]]:
+    for node in [node for node in graph.nodes if _is_chained(node, job)]:
         is_forward, token = node in forward, None
         if is_forward in last:
             previous = last[is_forward]

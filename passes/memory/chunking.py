@@ -23,12 +23,15 @@ from cp_compile.passes.builder import Builder
 from cp_compile.passes.flops import SUBGRAPH_FLOPS, node_flops
 from cp_compile.passes.job import Job
 from cp_compile.passes.linearity import is_linear
+from cp_compile.passes.memory.footprint import ROW_BYTES
 from cp_compile.passes.memory.ignored import Mask, masks_over
 from cp_compile.passes.memory.logits import PRODUCTS, REDUCTIONS, Region, is_head
 from cp_compile.passes.memory.subgraph import Operand, Subgraph, Unsupported
 from cp_compile.passes.nodes import SIZE_QUERIES, aten, downstream, is_random, packet, save, upstream, value
 
 _RECOMPUTED = (CheckpointPolicy.MUST_RECOMPUTE, CheckpointPolicy.PREFER_RECOMPUTE)
+#: How many values as wide as the logits a fused chunk holds at once.
+_WIDE_VALUES = 2
 
 
 def chunk_logits(graph: Graph, job: Job) -> None:
@@ -158,10 +161,12 @@ class _Chunking:
             kinds = [
                 "gradient" if x in self._backward and kind == "rows" else kind for x, kind in zip(exits, subgraph.kinds)
             ]
-            how = as_sympy(self._region.inner), None, self._job.settings.compiler == "inductor", "", None
+            how = [], as_sympy(self._region.inner), None, self._job.settings.compiler == "inductor", "", None
             node = build(ops.by_rows, rows, shared, triggers, subgraph.code, kinds, *how)
             results = [build.item(node, number) for number in range(len(exits))]
         node.meta[SUBGRAPH_FLOPS] = sum(map(node_flops, subgraph.nodes))
+        widest = max(value(x).element_size() for x in self._region.wide)
+        node.meta[ROW_BYTES] = _WIDE_VALUES * widest * as_sympy(self._region.width)
         if place not in self._backward:
             save(node)
         return results

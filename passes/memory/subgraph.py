@@ -8,6 +8,7 @@ import torch
 from torch.fx import Graph, Node
 
 from cp_compile.ir.sizes import Size, as_sympy, same, same_shape
+from cp_compile.ops.chunked import COUNT, code_of
 from cp_compile.passes.memory.logits import (
     BY_INDEX,
     FILLS,
@@ -60,7 +61,11 @@ class Subgraph:
 
     @property
     def code(self) -> list[str]:
-        return self.graph.python_code("self").src.strip().splitlines()
+        widths = [value(x.node).shape[-1] if x.has_columns else 1 for x in self.rows.values()]
+        shapes = [[COUNT, as_sympy(width)] for width in widths]
+        return code_of(
+            self.graph, [], shapes + [list(map(as_sympy, value(x.node).shape)) for x in self.shared.values()]
+        )
 
     def _result(self, node: Node) -> tuple[Any, ...]:
         if packet(node) is aten.mm and (left := transposed(node.args[0])):

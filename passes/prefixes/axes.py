@@ -15,10 +15,11 @@ from cp_compile.ir.convention import TokenDims
 from cp_compile.ir.layout import Layout, Shard
 from cp_compile.ir.placement import Placement
 from cp_compile.ir.sizes import Size, exact_quotient, same
-from cp_compile.passes.nodes import RESHAPES, aten, packet, results_of, tensor_operands, value
-from cp_compile.passes.sharding.decisions import OpStrategy, Sharding, producer_of
+from cp_compile.passes.nodes import results_of, tensor_operands
+from cp_compile.passes.sharding.decisions import Sharding, producer_of
 from cp_compile.passes.sharding.rule import Offer, answer
 from cp_compile.passes.sharding.rules import rule_for
+from cp_compile.passes.sharding.tokenwise import ignores_positions
 
 
 class Axis(NamedTuple):
@@ -142,7 +143,7 @@ class TokenAxes:
             if axis:
                 offer = Offer(Shard(axis.dim, layout.scaled(axis.inner), axis.outer), slot, is_result)
                 strategy = answer(rule_for(node), node, offer, self._sharding)
-                if strategy is None or not _ignores_positions(node, strategy):
+                if strategy is None or not ignores_positions(node, strategy):
                     return None
                 how = How.RESHAPE if strategy.emit else how
                 placements = [*strategy.operands, *strategy.results[:results]]
@@ -156,13 +157,6 @@ class TokenAxes:
         if axes.order and any(x.order and not _stays_merged(x, axes) for x in everything):
             return None
         return TokenStrategy(everything[:operands], everything[operands:], how)
-
-
-def _ignores_positions(node: Node, strategy: OpStrategy) -> bool:
-    if strategy.communicates or strategy.emit is None:
-        return not strategy.communicates
-    only_moves = packet(node) in (*RESHAPES, aten.slice, aten.slice_scatter)
-    return only_moves and same(value(node).numel(), value(tensor_operands(node)[-1]).numel())
 
 
 def _axis(placement: Placement, layout: Layout) -> Axis | None:

@@ -18,12 +18,17 @@ from cp_compile.passes.sharding.trading import Trades, find_trades
 
 
 def propagate(graph: Graph, job: Job) -> None:
+    job.sharding = sharding_of(graph, job.group)
+
+
+def sharding_of(graph: Graph, group: Group) -> Sharding:
     """Each trade lets the sequence reach further, where it may need another."""
     trades: Trades = {}
-    job.sharding = _propagated(graph, job.group, trades)
-    while found := find_trades(graph, job.sharding):
+    sharding = _propagated(graph, group, trades)
+    while found := find_trades(graph, sharding):
         trades |= found
-        job.sharding = _propagated(graph, job.group, trades)
+        sharding = _propagated(graph, group, trades)
+    return sharding
 
 
 def _propagated(graph: Graph, group: Group, trades: Trades) -> Sharding:

@@ -12,6 +12,7 @@ from torch.fx import Node
 from cp_compile.ir.layout import Shard
 from cp_compile.ir.placement import REPLICATED, is_ordered_shard
 from cp_compile.ir.sizes import same
+from cp_compile.passes.builder import Builder
 from cp_compile.passes.nodes import arguments, aten, packet, value
 from cp_compile.passes.sharding.builder import ShardBuilder, Unordered
 from cp_compile.passes.sharding.decisions import OpStrategy
@@ -30,12 +31,20 @@ class Sorted(Unordered):
         """The permutation that sorts this rank's entries."""
         return build.item(self._sort(build), 1)
 
+    @property
+    def unsorted(self) -> Shard:
+        """The same entries of a vector, ahead of the sort."""
+        return Shard(0, self.layout, self.outer)
+
+    def destinations(self, build: Builder, order: Node) -> Node:
+        """Where the sort puts each entry."""
+        fake = value(order)
+        count = build.iota(fake.shape[0], fake.device)
+        return build(aten.index_put.default, build.full(fake.shape, 0, fake), [order], count)
+
     def _sort(self, build: ShardBuilder) -> Node:
         if self.at(0) not in build.shared:
-            order = value(self.order)
-            count = build.iota(order.shape[0], order.device)
-            destinations = build(aten.index_put.default, build.full(order.shape, 0, order), [self.order], count)
-            mine = build.take(destinations, Shard(0, self.layout, self.outer))
+            mine = build.take(self.destinations(build, self.order), self.unsorted)
             build.shared[self.at(0)] = build(aten.sort.default, mine)
         return build.shared[self.at(0)]
 

@@ -1,0 +1,252 @@
+"""Counts the buffers that one rank holds at each step of a schedule. It reads global values only."""
+
+from __future__ import annotations
+
+import collections
+import functools
+import operator
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+import sympy
+import torch
+from torch import Tensor
+from torch.fx import Node
+
+from cp_compile import ops
+from cp_compile.attention import ops as attention_ops
+from cp_compile.comm.collectives import reduced_dtype
+from cp_compile.ir.footprint import STRETCH, Footprint
+from cp_compile.ir.layout import Layout, Shard
+from cp_compile.ir.placement import Partial, Placement
+from cp_compile.ir.sizes import as_sympy, nominal
+from cp_compile.ops.chunked import chunk_size
+from cp_compile.passes.attention_calls import ATTENTION
+from cp_compile.passes.memory.logits import FILLS, REDUCTIONS, is_pointwise
+from cp_compile.passes.memory.schedule import Move, Schedule, Step, Tiled, Transfer, operands_of
+from cp_compile.passes.memory.stretches import Stretches
+from cp_compile.passes.memory.workspace import attention_workspace
+from cp_compile.passes.nodes import arguments, aten, is_tensor, packet, prims, value, view_source
+from cp_compile.passes.sharding.rules import rule_for
+
+#: The key under which a node that runs a subgraph notes the bytes that each row of a chunk takes.
+ROW_BYTES = "cp_compile_row_bytes"
+_ALIASES = (ops.to_local, ops.probe)
+_FUSED_REDUCTIONS = (*REDUCTIONS, aten.mean, aten.var_mean, aten.any)
+#: Ops that Inductor computes within their readers, apart from the pointwise ones.
+_INLINED = (*FILLS, aten.cat, aten.clone, aten.slice_scatter, aten.select_scatter, aten.constant_pad_nd, aten.gather)
+_INLINED += (aten.embedding, aten.index, aten._unsafe_index, aten.scalar_tensor, aten.copy, prims.iota)
+_INLINED += (ops.uniform.overloadpacket,)
+
+
+@dataclass(eq=False)
+class _Buffer:
+    size: sympy.Expr
+    first: int
+    last: int
+    is_gradient: bool = False
+    #: Until a reader needs it in memory, a fused value is only the buffers that it is computed from.
+    sources: list[_Buffer] | None = None
+    readers: list[int] = field(default_factory=list)
+
+
+class Sizes:
+    """In bytes, on the rank that has the most."""
+
+    def __init__(self, stretches: Stretches, ranks: int) -> None:
+        self._sharding, self._ranks = stretches.sharding, ranks
+        self._share = functools.cache(self._largest_share)
+        self.of = functools.cache(self._held)
+
+    def _largest_share(self, layout: Layout) -> sympy.Rational:
+        most = max(nominal(layout.size(rank)) for rank in range(self._sharding.group.size))
+        return sympy.Rational(most, max(1, nominal(layout.length))) if self._ranks > 1 else sympy.Integer(1)
+
+    def _held(self, node: Node) -> sympy.Expr:
+        return self.placed(node, self._sharding.placement(node))
+
+    def placed(self, node: Node, placement: Placement) -> sympy.Expr:
+        fake = value(node)
+        if not isinstance(fake, Tensor):
+            return sympy.Integer(0)
+        whole = sympy.Mul(fake.element_size(), *map(as_sympy, fake.shape))
+        if isinstance(placement, Shard):
+            return whole * self._share(placement.layout) * STRETCH
+        is_by_token = not fake.is_floating_point() or isinstance(self._sharding.placement(node), Shard)
+        return whole * STRETCH if is_by_token and self._sharding.sequences_in(fake) else whole
+
+    def share_of_tile(self, step: Tiled) -> sympy.Expr:
+        tokens = as_sympy(step.tokens.length) * self._share(step.tokens) * STRETCH
+        return sympy.Min(1, as_sympy(step.size) / tokens, evaluate=False)
+
+
+def footprint(schedule: Schedule, stretches: Stretches, sizes: Sizes, splits_heads: bool, fuses: bool) -> Footprint:
+    return _Simulation(stretches, sizes, splits_heads, fuses).run(schedule)
+
+
+class _Simulation:
+    def __init__(self, stretches: Stretches, sizes: Sizes, splits_heads: bool, fuses: bool) -> None:
+        self._stretches, self._sharding, self._sizes = stretches, stretches.sharding, sizes
+        self._splits_heads, self._fuses = splits_heads, fuses
+        self._buffers: list[_Buffer] = []
+        self._latest: dict[Node, _Buffer] = {}
+        #: The sharded inputs, which were there before and which the graph may be the last to hold.
+        self._inputs: list[_Buffer] = []
+        self._host: list[sympy.Expr] = []
+        self._now = self._backward_start = 0
+
+    def run(self, schedule: Schedule) -> Footprint:
+        stretches = self._stretches
+        outputs = stretches.graph.output_node().all_input_nodes
+        self._pass(schedule.forward)
+        returned = self._read(x for x in outputs if x in stretches.forward)
+        self._now = self._backward_start = self._now + 1
+        self._pass(schedule.backward)
+        self._read(x for x in outputs if x not in stretches.forward)
+        for buffer in returned:
+            buffer.last = self._now
+        return self._count(returned)
+
+    def _pass(self, steps: Sequence[Step]) -> None:
+        for step in steps:
+            if isinstance(step, Node):
+                self._node(step)
+            elif isinstance(step, Tiled):
+                self._tiled(step)
+            else:
+                self._transfer(step)
+
+    def _new(self, size: sympy.Expr, is_gradient: bool = False) -> _Buffer:
+        self._buffers.append(_Buffer(size, self._now, self._now, is_gradient))
+        return self._buffers[-1]
+
+    def _find(self, nodes: Iterable[Node]) -> list[_Buffer]:
+        bases = (node if node in self._latest else self._stretches.base(node) for node in nodes)
+        return list(dict.fromkeys(self._latest[node] for node in bases if node in self._latest))
+
+    def _read(self, nodes: Iterable[Node]) -> list[_Buffer]:
+        """By a kernel of its own, for which they must be in memory."""
+        buffers = self._find(nodes)
+        for buffer in buffers:
+            self._store(buffer)
+            buffer.last = self._now
+        return buffers
+
+    def _store(self, buffer: _Buffer) -> None:
+        sources, buffer.sources = buffer.sources, None
+        self._use(sources or (), buffer.first)
+
+    def _use(self, buffers: Iterable[_Buffer], time: int) -> None:
+        """Within a fused kernel. One that the other pass reads is stored, and so is a long sum that is read again."""
+        for buffer in buffers:
+            is_saved = buffer.first < self._backward_start <= time
+            is_read_again = len(buffer.sources or ()) > 1 and buffer.first < buffer.last < time
+            if is_saved or is_read_again:
+                self._store(buffer)
+            if buffer.last < time or not buffer.readers:
+                buffer.last, buffer.readers = max(buffer.last, time), [time]
+                self._use(buffer.sources or (), time)
+
+    def _node(self, node: Node) -> None:
+        operands = self._find(operands_of(node))
+        is_view = getattr(node.target, "is_view", False) or node.target in _ALIASES
+        if is_view or node.target is operator.getitem:
+            if node.target is not operator.getitem or getattr(node.args[0].target, "is_view", False):
+                self._latest |= dict(zip([node], self._find(node.args[:1])))
+            return
+        if node.target is ops.from_local:
+            self._latest[node] = self._new(self._sizes.of(node))
+            self._inputs += [] if self._backward_start else [self._latest[node]]
+            self._held_by_autograd(self._latest[node])
+            return
+        is_gradient = self._is_gradient(node, operands)
+        if self._fuses and (is_pointwise(node) or packet(node) in _INLINED):
+            self._latest[node] = buffer = self._new(self._sizes.of(node), is_gradient)
+            buffer.sources = operands
+            return
+        if self._fuses and packet(node) in _FUSED_REDUCTIONS:
+            self._use(operands, self._now)
+        elif rule_for(node).reads_values:
+            self._now += 1
+            self._read(operands_of(node))
+            self._new(self._workspace(node))
+        for result in [node] if is_tensor(node) else filter(is_tensor, node.users):
+            self._result(result, is_gradient)
+        self._now += packet(node) not in _FUSED_REDUCTIONS
+
+    def _held_by_autograd(self, buffer: _Buffer) -> None:
+        if self._backward_start:
+            buffer.first, buffer.last = self._backward_start, _END
+
+    def _is_gradient(self, node: Node, operands: Sequence[_Buffer]) -> bool:
+        is_sharded = isinstance(self._sharding.placement(node), Shard)
+        return not is_sharded and bool(operands) and all(x.is_gradient for x in operands)
+
+    def _result(self, node: Node, is_gradient: bool = False) -> None:
+        is_sum = isinstance(self._sharding.placement(node), Partial)
+        is_for_backward = is_sum and not self._stretches.forward.issuperset(node.users)
+        self._latest[node] = self._new(self._sizes.of(node), is_gradient or is_for_backward)
+
+    def _workspace(self, node: Node) -> sympy.Expr:
+        """What the op holds while it runs, with the operands that arrive in another placement."""
+        sharding, sizes = self._sharding, self._sizes
+        moved = [(x, wanted) for x, wanted in sharding.operand_placements(node) if wanted != sharding.placement(x)]
+        total = sympy.Add(*(sizes.placed(x, wanted) for x, wanted in moved if sharding.is_anchored(x)))
+        if node.target in ATTENTION:
+            q, k, v = (sizes.placed(*each) for each in sharding.operand_placements(node)[:3])
+            is_backward = node.target is attention_ops.attention_backward
+            return total + attention_workspace(node, q, k + v, is_backward, self._splits_heads, sizes._ranks)
+        if node.target is ops.by_rows:
+            named = arguments(node)
+            rows = chunk_size(value(named["rows"][0]).device, named["fewest"], nominal(value(named["most"]) or 0))
+            copies = sympy.Add(*map(sizes.of, named["rows"])) * 2 * bool(named["triggers"])
+            return total + rows * node.meta[ROW_BYTES] + copies
+        return total
+
+    def _tiled(self, step: Tiled) -> None:
+        self._now += 1
+        self._read(step.operands)
+        products = [node for node in step.nodes if rule_for(node).is_costly or rule_for(node).needs_entries]
+        stored = {view_source(x) for node in products for x in (node, *node.all_input_nodes)} & set(step.nodes)
+        by_token = [x for x in {*stored, *step.exits} if isinstance(self._sharding.placement(x), Shard)]
+        self._new(sympy.Add(*map(self._sizes.of, by_token)) * self._sizes.share_of_tile(step))
+        for node in step.exits:
+            self._result(node)
+            if node not in by_token and (wide := reduced_dtype(value(node).dtype)) != value(node).dtype:
+                self._new(self._sizes.of(node) * wide.itemsize / value(node).element_size(), is_gradient=True)
+        self._now += 1
+
+    def _transfer(self, step: Transfer) -> None:
+        """With no accelerator the host's copy is a file, whose pages are in memory while they are read."""
+        size = self._sizes.of(step.node)
+        self._now += 1
+        if step.move is not Move.START_RELOAD:
+            self._read([step.node])
+        if step.move is Move.START_OFFLOAD:
+            self._host.append(size)
+        elif step.move is not Move.FINISH_OFFLOAD:
+            self._latest[step.node] = self._new(size)
+        self._now += 1
+
+    def _count(self, returned: Sequence[_Buffer]) -> Footprint:
+        stored = [x for x in self._buffers if x.sources is None and x.size != 0]
+        columns = {size: number for number, size in enumerate({*(x.size for x in stored), *self._host})}
+        changes = np.zeros((2, self._now + 2, len(columns)), np.int64)
+        for x in stored:
+            changes[int(x.is_gradient), x.first, columns[x.size]] += x not in self._inputs
+            changes[int(x.is_gradient), min(x.last, self._now) + 1, columns[x.size]] -= 1
+        live = changes.cumsum(1)
+
+        def counted(sizes: Iterable[sympy.Expr]) -> np.ndarray:
+            counts = collections.Counter(sizes)
+            return np.array([counts[size] for size in columns], np.int64)
+
+        kept = counted(x.size for x in stored if x.first < self._backward_start <= x.last and not x.is_gradient)
+        kept -= counted(x.size for x in self._inputs)
+        moments = np.unique(np.concatenate(live, 1), axis=0)
+        outputs = counted(x.size for x in returned if x not in self._inputs)
+        return Footprint(list(columns), *np.split(moments, 2, 1), kept, outputs, counted(self._host))
+
+
+_END = torch.iinfo(torch.int64).max
