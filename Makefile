@@ -38,6 +38,7 @@ bench: export DS_ACCELERATOR := $(if $(filter 0,$(GPUS)),cpu,cuda)
 bench: $(VENV)/installed $(VENV)/peers
 	$(LAUNCH) benchmarks/attention.py --docs
 	$(LAUNCH) benchmarks/llama.py --docs
+	MALLOC_MMAP_THRESHOLD_=131072 $(LAUNCH) benchmarks/memory.py --docs
 	$(LAUNCH) benchmarks/long_context.py --docs
 	$(LAUNCH) benchmarks/prefixes.py --docs
 	$(LAUNCH) benchmarks/overheads.py --docs

@@ -1,4 +1,4 @@
-"""A training step of an unmodified Llama: its time and its memory, beside the other libraries.
+"""A training step of an unmodified Llama: its time beside the other libraries.
 
 torchrun --standalone --nproc-per-node 2 benchmarks/llama.py
 """
@@ -66,32 +66,5 @@ def masks(device, lengths):
     table.finish()
 
 
-def memory(device, lengths):
-    """PyTorch's recipe runs the two shortest lengths. So does a deeper model, in which the logits matter less."""
-    table = Table("memory", "layers", "tokens", "ours", "ring", "ring, compiled")
-    for layers, our_lengths in ((2, lengths), (12, [length // 2 for length in lengths[:2]])):
-        torch.compiler.reset()
-        model = recipes.llama(device, layers, vocabulary=32768)
-        steps = {"ours": recipes.ours(model), "ring": recipes.pytorch(model)}
-        steps = warmed(steps | {"ring, compiled": recipes.pytorch(model, compiles=True)}, model, device)
-        for length in our_lengths:
-            results, cells = {}, dict.fromkeys(steps, "-")
-            for name in steps if length in our_lengths[:2] else ["ours"]:
-                call = functools.partial(steps[name], *recipes.batch(length, device))
-                results[name], peak = harness.peak_bytes(call, device)
-                cells[name] = f"{peak / 2**20:.0f} MiB"
-                table.point(f"{name}, {layers} layers", length, peak / 2**20)
-            _agree(results)
-            table.row(layers, length, *cells.values())
-    table.finish("peak MiB per rank")
-
-
 if __name__ == "__main__":
-    harness.main(
-        __doc__,
-        {
-            "causal": (causal, [2000, 8192, 32768]),
-            "masks": (masks, [8192, 20000]),
-            "memory": (memory, [4096, 8192, 20480, 40960]),
-        },
-    )
+    harness.main(__doc__, {"causal": (causal, [2000, 8192, 32768]), "masks": (masks, [8192, 20000])})

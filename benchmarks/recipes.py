@@ -8,6 +8,7 @@ import peers
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
+from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface, MistralConfig, MistralForCausalLM
 from transformers.models.mistral.modeling_mistral import repeat_kv
 
@@ -22,11 +23,11 @@ def llama(device, layers=2, vocabulary=8192, window=None):
     return MistralForCausalLM(config).to(device, torch.bfloat16 if device.type == "cuda" else torch.float32)
 
 
-def batch(length, device, is_packed=False):
+def batch(length, device, is_packed=False, rows=1):
     """Token ids and positions. Positions that restart make transformers mask by document."""
     index = torch.arange(length)
     document = harness.documents(length, length // 16) if is_packed else torch.zeros_like(index)
-    ids = torch.randint(8192, (1, length), generator=torch.Generator().manual_seed(length))
+    ids = torch.randint(8192, (rows, length), generator=torch.Generator().manual_seed(length))
     return ids.to(device), (index - torch.searchsorted(document, document))[None].to(device)
 
 
@@ -71,25 +72,36 @@ def _ring(q, k, v):
     return peers.Ring.apply(q, *(repeat_kv(x, q.shape[1] // x.shape[1]) for x in (k, v)))
 
 
-def pytorch(model, attention=_ring, compiles=False):
-    """PyTorch's recipe: shard ids, positions and shifted labels, patch attention, and sum the gradients."""
+def pytorch(model, attention=_ring, compiles=False, checkpoints=False):
+    """PyTorch's recipe: shard ids, positions and shifted labels, patch attention, and sum the gradients.
+
+    With `checkpoints`, each layer is under one, and so is each chunk of 256 tokens of the head and its loss.
+    """
     AttentionInterface.register("sharded", _attend)
     model = copy.deepcopy(model)
     model.set_attn_implementation("sharded")
     for layer in model.model.layers if compiles else ():
-        layer.compile(dynamic=True)
+        layer.forward = torch.compile(layer.forward, dynamic=True)
+    if checkpoints:
+        model.train().gradient_checkpointing_enable()
 
     def head(hidden, labels):
         return F.cross_entropy(model.lm_head(hidden).flatten(0, 1).float(), labels.flatten(), reduction="sum")
 
     head = torch.compile(head, dynamic=True) if compiles else head
 
+    def total(hidden, labels):
+        if not checkpoints:
+            return head(hidden, labels)
+        chunks = zip(hidden.split(256, 1), labels.split(256, 1))
+        return sum(checkpoint(head, *chunk, use_reentrant=False) for chunk in chunks)
+
     def step(ids, positions, labels=None):
         _attention["current"] = attention
         mine = peers.positions(ids.shape[1], dist.get_rank(), ids.device)
         labels = F.pad((ids if labels is None else labels)[:, 1:], (0, 1), value=-100)
         hidden = model.model(input_ids=ids[:, mine], position_ids=positions[:, mine]).last_hidden_state
-        return _summed(results(model, head(hidden, labels[:, mine]) / (labels >= 0).sum()))
+        return _summed(results(model, total(hidden, labels[:, mine]) / (labels >= 0).sum()))
 
     return step
 

@@ -49,7 +49,7 @@ def _positive(kind: type) -> Parser:
     return parse
 
 
-def parse_bytes(value: Any) -> int:
+def _bytes(value: Any) -> int:
     found = re.fullmatch(r"(.*?)\s*(?:([kmgt])(i?)b?|b)?", str(value).strip().lower())
     with contextlib.suppress(ValueError):
         number, prefix, is_binary = found.groups() if found else ("", None, None)
@@ -89,7 +89,7 @@ class Settings:
     strict: bool = _setting(False, _flag)
     chunk_logits: bool = _setting(True, _flag)
     share_prefixes: bool = _setting(True, _flag)
-    memory_budget: int | None = _setting(None, parse_bytes)
+    memory_budget: int | None = _setting(None, _bytes)
     compiler: str = _setting("inductor", _one_of("inductor", "eager"))
     timeout: float | None = _setting(None, _positive(float))
     gather_timeout: float = _setting(60.0, _positive(float))

@@ -59,10 +59,6 @@ class Job:
         self.convention = CallingConvention(len(pytree.tree_leaves(self.module.graph.output_node().args)))
         self.sharding = Sharding(self.group)
 
-    @property
-    def is_tiled(self) -> bool:
-        return self.memory_plan is not None and self.memory_plan.is_tiled
-
     def settings_at(self, node: Node) -> Settings:
         return dataclasses.replace(self.settings, **options_at(node))
 

@@ -155,6 +155,11 @@ def name_of(node: Node) -> str:
     return name if library in (None, "aten", "prims", "torch_attn") else f"{library}::{name}"
 
 
+def is_recomputed(node: Node) -> bool:
+    """Whether a checkpoint asks for that."""
+    return node.meta.get("recompute") in (CheckpointPolicy.MUST_RECOMPUTE, CheckpointPolicy.PREFER_RECOMPUTE)
+
+
 def save(node: Node) -> None:
     """Never compute `node` a second time in the backward pass, whatever the checkpoint policy."""
     for each in (node, *(user for user in node.users if user.target is operator.getitem)):

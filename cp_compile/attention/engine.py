@@ -172,6 +172,7 @@ class Attention:
                 self._run(pairing, first_head, visitors, transfer.buffer(), attend)
             if deliver:
                 deliver()
+                deliver = None  # it holds its messages
             deliver = _Transfer.finish(transfer, remote_queries) if is_last else _Transfer.finish(transfer)
             transfer = following
         if deliver:

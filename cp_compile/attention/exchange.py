@@ -69,8 +69,9 @@ class Arrival:
     def buffers(self) -> list[Sequence[Tensor]]:
         """By route. It waits for the message."""
         if self._buffers is None:
-            self._buffers = self._unpack(self._wait())
-            del self._wait  # it holds the message
+            message = self._wait()
+            del self._wait  # it holds what was sent
+            self._buffers = self._unpack(message)
         return self._buffers
 
     def _unpack(self, message: Tensor) -> list[Sequence[Tensor]]:

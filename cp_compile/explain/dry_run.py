@@ -14,17 +14,20 @@ from cp_compile.attention import ops as attention_ops
 from cp_compile.attention.plan import Plan
 from cp_compile.comm.group import Group
 from cp_compile.compat.aot import saved_for_backward
+from cp_compile.compat.autograd import has_saved_tensor_hooks
 from cp_compile.compat.dynamo import graph_break, uncompiled, unlimited_recompiles
 from cp_compile.compat.sizes import hint
 from cp_compile.compat.tensors import detect_fake_mode, is_wrapper, pytree, real_tensors
 from cp_compile.explain.evaluator import Evaluator
+from cp_compile.explain.memory import MemoryReport
 from cp_compile.explain.meter import Meter
 from cp_compile.explain.report import AttentionReport, Explanation
 from cp_compile.explain.traffic import backward_bytes, listed_bytes, moved_bytes, reduced_bytes, state_bytes
 from cp_compile.ir.convention import BoundaryShard
+from cp_compile.ir.footprint import SAVE, MemoryPlan
 from cp_compile.ir.spec import Spec
 from cp_compile.kernels.interface import PRODUCTS
-from cp_compile.options import parse
+from cp_compile.options import parse, resolve
 from cp_compile.passes import aot, pipeline
 from cp_compile.passes.attention_calls import attention_calls
 from cp_compile.passes.flops import count_flops
@@ -43,6 +46,7 @@ from cp_compile.passes.nodes import (
 )
 from cp_compile.passes.prefixes.analysis import CannotShare
 from cp_compile.passes.sharding.boundaries import probed_outputs
+from cp_compile.passes.sharding.decisions import producer_of
 from cp_compile.prefixes.search import Search
 from cp_compile.recurrence.ops import RECURRENCE
 from cp_compile.runtime.activity import Flops, Prefixes
@@ -64,18 +68,11 @@ def explain(
     """
     if isinstance(world_size, bool) or not isinstance(world_size, int) or world_size < 1:
         raise ValueError(f"cp_compile.explain: world_size is {world_size!r}, but must be a positive whole number.")
-    dry_run = _DryRun(world_size, parse(options or {}))
-    model = uncompiled(model)
-    if isinstance(model, torch.nn.Module) and any(x.is_meta for x in model.parameters()):
-        args, kwargs = pytree.tree_map_only(Tensor, dry_run.to_meta, (args, kwargs))
-
-    def call() -> Any:
-        return model(*args, **kwargs)
-
-    call.__code__ = call.__code__.replace()  # its own cache, which goes with it
-    with unlimited_recompiles(), Meter(dry_run.explanation.flops):
-        torch.compile(call, backend=dry_run.backend, dynamic=False)()
-    return dry_run.explanation
+    model, given = uncompiled(model), parse(options or {})
+    explanation = _DryRun(world_size, given).run(model, args, kwargs)
+    if (budget := resolve(given).memory_budget) is None:
+        return explanation
+    return _DryRun(world_size, given, explanation.memory.choose_plan(budget)).run(model, args, kwargs)
 
 
 class _Trace(NamedTuple):
@@ -99,16 +96,29 @@ def _trace(job: Job) -> _Trace:
 class _DryRun:
     """A backend that plans each graph, and returns stand-ins for its outputs."""
 
-    def __init__(self, world_size: int, options: dict[str, Any]) -> None:
+    def __init__(self, world_size: int, options: dict[str, Any], memory_plan: MemoryPlan | None = None) -> None:
         self.group, self.options = Group("explain", 0, world_size) if world_size > 1 else Group(), options
-        self.explanation = Explanation(world_size)
+        self.explanation = Explanation(world_size, MemoryReport(world_size, memory_plan or SAVE))
+        self._memory_plan = memory_plan
         #: The values behind stand-ins, or None if they are unknown, each with the stand-in to keep its id.
         self._values: dict[int, tuple[Tensor, Tensor | None]] = {}
         #: By the id of a stand-in.
         self._packings: dict[int, Packing] = {}
         self._plans: dict[Any, Plan] = {}
 
-    def to_meta(self, x: Tensor) -> Tensor:
+    def run(self, model: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Explanation:
+        if isinstance(model, torch.nn.Module) and any(x.is_meta for x in model.parameters()):
+            args, kwargs = pytree.tree_map_only(Tensor, self._to_meta, (args, kwargs))
+
+        def call() -> Any:
+            return model(*args, **kwargs)
+
+        call.__code__ = call.__code__.replace()  # its own cache, which goes with it
+        with unlimited_recompiles(), Meter(self.explanation.flops):
+            torch.compile(call, backend=self.backend, dynamic=False)()
+        return self.explanation
+
+    def _to_meta(self, x: Tensor) -> Tensor:
         return self._stand_in(torch.empty_like(x, device="meta").requires_grad_(x.requires_grad), self._known(x))
 
     def _stand_in(self, x: Tensor, known: Tensor | None) -> Tensor:
@@ -126,7 +136,9 @@ class _DryRun:
         settings = settings_for(module, self.options)
         on_cpu = device_of(module.graph).type == "cpu"
         ranks_per_node = self.group.size if on_cpu else _ACCELERATORS_PER_NODE
-        job = Job(module, list(inputs), settings, self.group, ranks_per_node, is_dry_run=True)
+        job = Job(
+            module, list(inputs), settings, self.group, ranks_per_node, is_dry_run=True, memory_plan=self._memory_plan
+        )
         pipeline.run_before_autograd(job, until=hoist_slices)
         outputs, logits = outputs_of(module.graph), job.convention.logits
         examples = [logits[i].example if i in logits else value(x) for i, x in enumerate(outputs)]
@@ -148,6 +160,8 @@ class _DryRun:
             self.explanation.graph_breaks += filter(None, [graph_break(module)])
             self.explanation.flops.include(traced.job.flops or Flops())
             self.explanation.activation_bytes += traced.saved_bytes
+            state = {formal.name: x for formal, x in zip(job.convention.inputs, args) if formal.is_state}
+            self.explanation.memory.add_call(job.footprints, has_saved_tensor_hooks(), state)
             evaluate = Evaluator(module.graph, known)
             boundaries = map(job.sharded_outputs.get, itertools.count())
             results = [self._output(*x, evaluate) for x in zip(outputs, examples, boundaries)]
@@ -205,6 +219,7 @@ class _DryRun:
             )
             call = attention_ops.describe(*given, group=group)  # type: ignore[misc]
             call = call._replace(device=torch.device("cpu"))
+            explanation.memory.length = max(explanation.memory.length, call.q_length)
             needed = attention_ops.mask_operands(spec)
             operands = [evaluate(x) if i in needed else None for i, x in enumerate(named["operands"])]
             operands = [x if x is None else x.cpu() for x in operands]
@@ -248,4 +263,5 @@ def _off_meta(module: GraphModule, inputs: Sequence[Any]) -> list[Any]:
 def _saved_bytes(joint: Graph) -> int:
     """What AOTAutograd's partitioner would keep for the backward pass, apart from the graph's inputs."""
     saved = saved_for_backward(joint)
-    return sum(size_in_bytes(node) for node in saved if is_tensor(node))
+    on_device = (x for x in saved if is_tensor(x) and producer_of(x)[0].target not in ops.OFFLOADS)
+    return sum(map(size_in_bytes, on_device))

@@ -11,6 +11,7 @@ import numpy as np
 
 from cp_compile.attention.cost import Cost
 from cp_compile.attention.plan import Plan
+from cp_compile.explain.memory import MemoryReport
 from cp_compile.ir import expr
 from cp_compile.ir.sizes import in_units
 from cp_compile.passes.sharding.fallbacks import Fallback
@@ -88,6 +89,7 @@ class Explanation:
     """One call of the model, with its backward pass if it records gradients."""
 
     world_size: int
+    memory: MemoryReport
     attention: list[AttentionReport] = field(default_factory=list)
     fallbacks: list[Fallback] = field(default_factory=list)
     #: Where Dynamo ended a graph early, and why.
@@ -112,7 +114,7 @@ class Explanation:
 
     def __str__(self) -> str:
         lines = [f"cp_compile on {self.world_size} ranks. Bytes are for one rank, the one with the most.", ""]
-        calls = collections.Counter(self.attention)
+        calls, memory = collections.Counter(self.attention), self.memory
         rows = [("#", "calls", "strategy", "density", "sent per call", "held", "busiest / mean")]
         notes = []
         for number, (call, count) in enumerate(calls.items(), 1):
@@ -126,6 +128,10 @@ class Explanation:
             ("sent in all", in_units(max(self.bytes_sent))),
             ("all-reduced", in_units(self.reduced_bytes)),
             ("saved activations", in_units(self.activation_bytes)),
+            ("memory plan", str(memory.plan)),
+            ("peak activations", in_units(memory.activations)),
+            ("peak with AdamW", f"{in_units(memory.peak())}, or {in_units(memory.peak(fsdp=True))} under FSDP2"),
+            ("offloaded", in_units(memory.host) if memory.host else "nothing"),
             ("sharded FLOPs", f"{self.sharded_share:.1%}"),
             ("graph breaks", str(len(self.graph_breaks) or "none")),
             ("fallback gathers", str(len(self.fallbacks) or "none")),

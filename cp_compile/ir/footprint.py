@@ -1,7 +1,8 @@
 """The ways in which a graph can save memory, and how much it then needs, as formulas of its sizes."""
 
 import itertools
-from collections.abc import Iterable, Mapping, Sequence
+import math
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -78,11 +79,24 @@ class Footprint:
         )
 
 
-def usages(footprints: Iterable[Footprint], symbols: Mapping[Any, int], stretch: float = 1) -> dict[MemoryPlan, Usage]:
-    """Given a footprint for each of `PLANS`. A size that only the data can tell counts as a typical length."""
-    footprints = list(footprints)
+def usages(
+    footprints: Sequence[Footprint], symbols: Mapping[Any, int], is_checkpointed: bool, stretch: Any = 1
+) -> dict[MemoryPlan, Usage]:
+    """Given a footprint for each of `PLANS`. A size that only the data can tell counts as a typical length.
+
+    Under a checkpoint, or other hooks for saved tensors, only the outputs stay for the backward pass.
+    """
     sizes = {size for footprint in footprints for size in footprint.sizes}
     known = {x: sympy.Integer(symbols.get(x, NOMINAL_LENGTH)) for size in sizes for x in size.free_symbols}
     known[STRETCH] = sympy.Rational(stretch)
     values = {size: int(size.xreplace(known)) for size in sizes}
-    return {plan: footprint.usage(values) for plan, footprint in zip(PLANS, footprints)}
+    found = {plan: footprint.usage(values) for plan, footprint in zip(PLANS, footprints)}
+    return {plan: x._replace(kept=x.returned) for plan, x in found.items()} if is_checkpointed else found
+
+
+def budget_for(peak: int) -> int:
+    return math.ceil(MARGIN * peak)
+
+
+def fits(peak: float, budget: int) -> bool:
+    return MARGIN * peak <= budget

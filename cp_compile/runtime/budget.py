@@ -18,7 +18,7 @@ from cp_compile.comm.group import Group
 from cp_compile.compat.autograd import compiled_backward, has_saved_tensor_hooks, in_backward, next_node
 from cp_compile.compat.tensors import is_faking
 from cp_compile.errors import MemoryBudgetError
-from cp_compile.ir.footprint import MARGIN, PLANS, SAVE, Footprint, MemoryPlan, Usage, usages
+from cp_compile.ir.footprint import PLANS, SAVE, Footprint, MemoryPlan, Usage, budget_for, fits, usages
 from cp_compile.ir.sizes import in_units
 
 
@@ -42,14 +42,10 @@ class _Call:
         self.demand, self.plan = demand, plan
 
 
-def fits(usage: float, budget: int) -> bool:
-    return MARGIN * usage <= budget
-
-
 def cannot_be_met(budget: int, least: int) -> MemoryBudgetError:
-    needed = math.ceil(MARGIN * least)
+    needed = budget_for(least)
     return MemoryBudgetError(
-        f"cp_compile: memory_budget is {in_units(budget)}, but the least that this call can meet is {in_units(needed)}. "
+        f"cp_compile: memory_budget is {in_units(budget)}, but the least that can be met is {in_units(needed)}. "
         f"Set memory_budget={needed} or more, use more ranks, or shorten the batch."
     )
 
@@ -117,15 +113,11 @@ class Demands:
     def __init__(self, graph: int, footprints: Sequence[Footprint], symbols: Sequence[Any], is_whole: bool) -> None:
         @functools.lru_cache(16)
         def demand(values: tuple[int, ...], is_checkpointed: bool) -> Demand:
-            found = usages(footprints, dict(zip(symbols, values)))
-            if is_checkpointed:
-                found = {plan: x._replace(kept=x.returned, host=0) for plan, x in found.items()}
-            return Demand(graph, found, is_whole)
+            return Demand(graph, usages(footprints, dict(zip(symbols, values)), is_checkpointed), is_whole)
 
         self._demand = demand
 
     def at(self, values: Sequence[int]) -> Demand:
-        """Under a checkpoint or other hooks, the graph's own saved tensors do not stay."""
         return self._demand(tuple(values), has_saved_tensor_hooks())
 
 

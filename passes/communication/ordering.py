@@ -59,9 +59,9 @@ def bucket_reductions(graph: Graph, job: Job) -> None:
 
 
 def _is_chained(node: Node, job: Job) -> bool:
-    """A tiled plan holds only as much as it says if its tiles and copies keep their places too."""
+    """A memory plan holds only as much as it says if its tiles and copies keep their places too."""
     if node.target in COMMUNICATING:
-        return job.is_tiled or bool(arguments(node)["group"])
+        return job.memory_plan is not None or bool(arguments(node)["group"])
     return node.target in (*ops.OFFLOADS, *ops.RELOADS)
 
 

@@ -13,7 +13,6 @@ from typing import Any
 
 import torch
 from torch.fx import Graph, Node
-from torch.utils.checkpoint import CheckpointPolicy
 
 from cp_compile import ops
 from cp_compile.compat.aot import tangents
@@ -27,9 +26,18 @@ from cp_compile.passes.memory.footprint import ROW_BYTES
 from cp_compile.passes.memory.ignored import Mask, masks_over
 from cp_compile.passes.memory.logits import PRODUCTS, REDUCTIONS, Region, is_head
 from cp_compile.passes.memory.subgraph import Operand, Subgraph, Unsupported
-from cp_compile.passes.nodes import SIZE_QUERIES, aten, downstream, is_random, packet, save, upstream, value
+from cp_compile.passes.nodes import (
+    SIZE_QUERIES,
+    aten,
+    downstream,
+    is_random,
+    is_recomputed,
+    packet,
+    save,
+    upstream,
+    value,
+)
 
-_RECOMPUTED = (CheckpointPolicy.MUST_RECOMPUTE, CheckpointPolicy.PREFER_RECOMPUTE)
 #: How many values as wide as the logits a fused chunk holds at once.
 _WIDE_VALUES = 2
 
@@ -91,7 +99,7 @@ class _Chunking:
         sources = [node for node in tangents(graph) if node in needed]
         if len(sources) != 1 or value(sources[0]).ndim or any(value(x).dtype == torch.float16 for x in region.wide):
             raise Unsupported  # float16 needs its loss scale from the start
-        is_checkpointed = any(node.meta.get("recompute") in _RECOMPUTED for node in region.wide)
+        is_checkpointed = any(map(is_recomputed, region.wide))
         if is_checkpointed or (isinstance(rows, int) and rows < region.inner):
             raise Unsupported  # it would save a gradient the size of the weight, where the user wants less saved
         varying = self._backward & needed

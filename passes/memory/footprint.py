@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.fx import Node
 
 from cp_compile import ops
-from cp_compile.attention import ops as attention_ops
+from cp_compile.attention.ops import attention_backward
 from cp_compile.comm.collectives import reduced_dtype
 from cp_compile.ir.footprint import STRETCH, Footprint
 from cp_compile.ir.layout import Layout, Shard
@@ -55,13 +55,13 @@ class Sizes:
     """In bytes, on the rank that has the most."""
 
     def __init__(self, stretches: Stretches, ranks: int) -> None:
-        self._sharding, self._ranks = stretches.sharding, ranks
+        self._sharding, self.ranks = stretches.sharding, ranks
         self._share = functools.cache(self._largest_share)
         self.of = functools.cache(self._held)
 
     def _largest_share(self, layout: Layout) -> sympy.Rational:
         most = max(nominal(layout.size(rank)) for rank in range(self._sharding.group.size))
-        return sympy.Rational(most, max(1, nominal(layout.length))) if self._ranks > 1 else sympy.Integer(1)
+        return sympy.Rational(most, max(1, nominal(layout.length))) if self.ranks > 1 else sympy.Integer(1)
 
     def _held(self, node: Node) -> sympy.Expr:
         return self.placed(node, self._sharding.placement(node))
@@ -81,19 +81,21 @@ class Sizes:
         return sympy.Min(1, as_sympy(step.size) / tokens, evaluate=False)
 
 
-def footprint(schedule: Schedule, stretches: Stretches, sizes: Sizes, splits_heads: bool, fuses: bool) -> Footprint:
-    return _Simulation(stretches, sizes, splits_heads, fuses).run(schedule)
+def footprint(schedule: Schedule, stretches: Stretches, sizes: Sizes, is_tiled: bool, fuses: bool) -> Footprint:
+    return _Simulation(stretches, sizes, is_tiled, fuses).run(schedule)
 
 
 class _Simulation:
-    def __init__(self, stretches: Stretches, sizes: Sizes, splits_heads: bool, fuses: bool) -> None:
+    def __init__(self, stretches: Stretches, sizes: Sizes, is_tiled: bool, fuses: bool) -> None:
         self._stretches, self._sharding, self._sizes = stretches, stretches.sharding, sizes
-        self._splits_heads, self._fuses = splits_heads, fuses
+        self._is_tiled, self._fuses = is_tiled, fuses
         self._buffers: list[_Buffer] = []
         self._latest: dict[Node, _Buffer] = {}
         #: The sharded inputs, which were there before and which the graph may be the last to hold.
         self._inputs: list[_Buffer] = []
         self._host: list[sympy.Expr] = []
+        #: The sizes of the gradients that are yet to be summed over the ranks.
+        self._sums: list[sympy.Expr] = []
         self._now = self._backward_start = 0
 
     def run(self, schedule: Schedule) -> Footprint:
@@ -104,6 +106,7 @@ class _Simulation:
         self._now = self._backward_start = self._now + 1
         self._pass(schedule.backward)
         self._read(x for x in outputs if x not in stretches.forward)
+        self._send_sums(copies=2)
         for buffer in returned:
             buffer.last = self._now
         return self._count(returned)
@@ -149,6 +152,8 @@ class _Simulation:
                 self._use(buffer.sources or (), time)
 
     def _node(self, node: Node) -> None:
+        if isinstance(value(node), torch.SymInt):
+            return
         operands = self._find(operands_of(node))
         is_view = getattr(node.target, "is_view", False) or node.target in _ALIASES
         if is_view or node.target is operator.getitem:
@@ -171,7 +176,9 @@ class _Simulation:
             self._now += 1
             self._read(operands_of(node))
             self._new(self._workspace(node))
-        for result in [node] if is_tensor(node) else filter(is_tensor, node.users):
+            if node.target is attention_backward:
+                self._send_sums(copies=1)
+        for result in filter(is_tensor, [node, *(user for user in node.users if user.target is operator.getitem)]):
             self._result(result, is_gradient)
         self._now += packet(node) not in _FUSED_REDUCTIONS
 
@@ -187,6 +194,12 @@ class _Simulation:
         is_sum = isinstance(self._sharding.placement(node), Partial)
         is_for_backward = is_sum and not self._stretches.forward.issuperset(node.users)
         self._latest[node] = self._new(self._sizes.of(node), is_gradient or is_for_backward)
+        self._sums += [self._sizes.of(node)] if is_for_backward and self._sizes.ranks > 1 else []
+
+    def _send_sums(self, copies: int) -> None:
+        """The gradients so far are copied into a message, and out of it again."""
+        self._new(copies * sympy.Add(*self._sums), is_gradient=True)
+        self._sums.clear()
 
     def _workspace(self, node: Node) -> sympy.Expr:
         """What the op holds while it runs, with the operands that arrive in another placement."""
@@ -195,12 +208,11 @@ class _Simulation:
         total = sympy.Add(*(sizes.placed(x, wanted) for x, wanted in moved if sharding.is_anchored(x)))
         if node.target in ATTENTION:
             q, k, v = (sizes.placed(*each) for each in sharding.operand_placements(node)[:3])
-            is_backward = node.target is attention_ops.attention_backward
-            return total + attention_workspace(node, q, k + v, is_backward, self._splits_heads, sizes._ranks)
+            return total + attention_workspace(node, q, k + v, sizes.ranks, self._is_tiled)
         if node.target is ops.by_rows:
             named = arguments(node)
             rows = chunk_size(value(named["rows"][0]).device, named["fewest"], nominal(value(named["most"]) or 0))
-            copies = sympy.Add(*map(sizes.of, named["rows"])) * 2 * bool(named["triggers"])
+            copies = 2 * sympy.Add(*map(sizes.of, named["rows"])) if named["triggers"] else 0
             return total + rows * node.meta[ROW_BYTES] + copies
         return total
 
@@ -218,7 +230,6 @@ class _Simulation:
         self._now += 1
 
     def _transfer(self, step: Transfer) -> None:
-        """With no accelerator the host's copy is a file, whose pages are in memory while they are read."""
         size = self._sizes.of(step.node)
         self._now += 1
         if step.move is not Move.START_RELOAD:

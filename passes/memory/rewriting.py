@@ -1,4 +1,4 @@
-"""Carries out a tiled schedule on the joint graph."""
+"""Carries out a schedule on the joint graph."""
 
 from torch.fx import Node
 
@@ -11,7 +11,7 @@ from cp_compile.passes.nodes import aten, save
 
 
 class Rewriting:
-    """Each step in turn goes to the graph's end. The stretches' own nodes are left behind, unread."""
+    """Each step in turn goes to the graph's end. The nodes that are no steps are then erased."""
 
     def __init__(self, stretches: Stretches, fuses: bool) -> None:
         self._stretches, self._fuses, self._build = stretches, fuses, Builder(stretches.graph)
@@ -40,8 +40,6 @@ class Rewriting:
             if isinstance(step, Node):
                 self._redirect(step, step.all_input_nodes)
                 self._output.prepend(step)
-                if is_forward and step in self._stretches.sharding.anchored and not getattr(step.target, "is_view", 0):
-                    save(step)
             elif isinstance(step, Tiled):
                 self._tiled(step, is_forward)
             else:

@@ -13,7 +13,6 @@ import torch
 from torch.fx import Node
 
 from cp_compile.attention import ops as attention_ops
-from cp_compile.ir.footprint import MemoryPlan
 from cp_compile.ir.layout import Layout
 from cp_compile.ir.placement import is_ordered_shard
 from cp_compile.ir.sizes import Size, nominal
@@ -25,6 +24,8 @@ from cp_compile.passes.sharding.rules import rule_for
 
 #: The rows of a tile's products, on a CPU and elsewhere. Each tile reads the weights and adds to their gradients.
 CPU_ROWS, DEVICE_ROWS = 256, 8192
+#: A plan that only recomputes takes this many tiles at once, which is as fast as the whole shard.
+_UNTILED = 8
 
 
 class Tiled(NamedTuple):
@@ -61,19 +62,14 @@ class Schedule(NamedTuple):
     backward: list[Step]
 
 
-def recomputed_by(plan: MemoryPlan, stretches: Stretches) -> set[Node]:
-    chosen = stretches.of_forward[: math.ceil(plan.recomputed * len(stretches.of_forward))]
-    return {node for stretch in chosen for node in stretch.nodes} - stretches.saved
-
-
-def op_by_op(stretches: Stretches, recomputed: Collection[Node]) -> Schedule:
-    """As AOTAutograd's partitioner does, the backward pass computes each value again just ahead of its first use."""
-    calls = [node for node in stretches.graph.nodes if node.op in ("call_function", "get_attr")]
-    backward = [node for node in calls if node not in stretches.forward]
-    return Schedule([node for node in calls if node in stretches.forward], _with_repeats(backward, recomputed))
+def chosen_stretches(stretches: Stretches, share: float) -> list[Stretch]:
+    """The first of the forward pass, and those that the program checkpoints."""
+    count = math.ceil(share * len(stretches.of_forward))
+    return [x for number, x in enumerate(stretches.of_forward) if number < count or stretches.is_checkpointed(x)]
 
 
 def _with_repeats(steps: Iterable[Step], recomputed: Collection[Node]) -> list[Step]:
+    """As AOTAutograd's partitioner has it, each value is computed again just ahead of its first use."""
     ordered: list[Step] = []
     left = set(recomputed)
     for step in steps:
@@ -97,20 +93,35 @@ def results_of_step(step: Step) -> Sequence[Node]:
     return [step] if isinstance(step, Node) else step.exits if isinstance(step, Tiled) else []
 
 
-class Tiling:
+class Scheduler:
     """Works back from the outputs, so that each stretch gives only what a later step reads."""
 
-    def __init__(self, stretches: Stretches, cheap: Collection[Node] = ()) -> None:
-        """`cheap` values are those outside any stretch that the partitioner computes again."""
-        self._stretches, self._rows = stretches, CPU_ROWS if device_of(stretches.graph).type == "cpu" else DEVICE_ROWS
-        self._unsaved = set(stretches.stretch_of) - stretches.saved
+    def __init__(
+        self, stretches: Stretches, chosen: Collection[Stretch], is_tiled: bool, repeated: Collection[Node] = ()
+    ) -> None:
+        """The backward pass computes the `chosen` stretches again. The partitioner has it repeat the `repeated`."""
+        self._stretches, self._chosen = stretches, set(chosen)
+        rows = CPU_ROWS if device_of(stretches.graph).type == "cpu" else DEVICE_ROWS
+        self._rows = rows if is_tiled else _UNTILED * rows
+        inside = {node for stretch in chosen for node in stretch.nodes}
         self._needed = set(map(stretches.base, stretches.graph.output_node().all_input_nodes))
-        backward = _with_repeats(self._steps(stretches.backward_steps, self._unsaved), cheap)
+        left = [x for x in repeated if x not in inside and inside.isdisjoint(x.all_input_nodes)]
+        backward = _with_repeats(self._steps(stretches.backward_steps, inside - stretches.saved), left)
         self._schedule = Schedule(self._steps(stretches.forward_steps, set()), backward)
+
+    def _is_whole_step(self, stretch: Stretch, recomputed: set[Node]) -> bool:
+        """Or else each of its ops is a step. In the backward pass that depends on what it reads."""
+        read = (x for node in stretch.nodes for x in node.all_input_nodes)
+        is_all = self._chosen.issuperset(self._stretches.of_forward)
+        return is_all or stretch in self._chosen or not recomputed.isdisjoint(map(self._stretches.base, read))
 
     def _steps(self, given: Sequence[Node | Stretch], recomputed: set[Node]) -> list[Step]:
         steps: list[Step] = []
-        for each in reversed(given):
+        units: list[Node | Stretch] = []
+        for each in given:
+            units += [each] if isinstance(each, Node) or self._is_whole_step(each, recomputed) else each.nodes
+        for each in reversed(units):
+            pending: list[Step]
             if isinstance(each, Stretch):
                 exits = [node for node in each.nodes if node in self._needed]
                 pending = [self._tiled(exits, recomputed | set(each.nodes))] if exits else []

@@ -1,7 +1,7 @@
 """Finds the stretches of token-wise ops, and the few values from which the backward pass can compute them again."""
 
 import operator
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 
 import torch
@@ -16,11 +16,23 @@ from cp_compile.ir.placement import SUM
 from cp_compile.ir.sizes import nominal, same
 from cp_compile.passes.memory.logits import is_pointwise
 from cp_compile.passes.memory.tiles import growth
-from cp_compile.passes.nodes import aten, forward_pass, is_random, is_tensor, packet, results_of, value, view_source
+from cp_compile.passes.nodes import (
+    aten,
+    forward_pass,
+    is_random,
+    is_recomputed,
+    is_tensor,
+    packet,
+    results_of,
+    value,
+    view_source,
+)
 from cp_compile.passes.sharding.decisions import OpStrategy, Sharding, producer_of
 from cp_compile.passes.sharding.rules import rule_for
 from cp_compile.passes.sharding.rules.sorted_tokens import Sorted
 from cp_compile.passes.sharding.tokenwise import ignores_positions
+
+_SAVED = (CheckpointPolicy.MUST_SAVE, CheckpointPolicy.PREFER_SAVE)
 
 
 @dataclass(eq=False)
@@ -59,6 +71,9 @@ class Stretches:
         is_sorted = isinstance(self.sharding.placement(node), Sorted)
         return node in self.tokens and (is_view or is_sorted or self.is_cheap(node))
 
+    def is_checkpointed(self, stretch: Stretch) -> bool:
+        return any(is_recomputed(node) for node in stretch.nodes if rule_for(node).is_costly)
+
     def base(self, node: Node) -> Node:
         """What a token-wise view shows all of."""
         while node in self.tokens and is_tensor(node) and getattr(node.target, "is_view", False):
@@ -75,13 +90,13 @@ class Stretches:
         wanted = [placement for operand, placement in self.sharding.operand_placements(node) if operand is x]
         return node.target is operator.getitem or (isinstance(held, Shard) and all(held == each for each in wanted))
 
-    def reach(self, roots: Iterable[Node], is_computed: "set[Node] | None" = None) -> tuple[set[Node], list[Node]]:
-        """What a tile computes for `roots`, given which other ops it `is_computed`, and what it reads from outside."""
+    def reach(self, roots: Iterable[Node], computed: Collection[Node]) -> tuple[set[Node], list[Node]]:
+        """What a tile computes for `roots`, given which ops are `computed` in it, and what it reads from outside."""
         pending = list(roots)
         inside, outside = set(pending), dict[Node, None]()
         for node in pending:
             for x in node.all_input_nodes:
-                is_own = node.target is operator.getitem or self.is_inlined(x) or x in (is_computed or ())
+                is_own = node.target is operator.getitem or self.is_inlined(x) or x in computed
                 if not (is_own and self.reads_within_tile(node, x)):
                     outside[x] = None
                 elif x not in inside:
@@ -187,7 +202,7 @@ class Stretches:
         if not is_tensor(node) or isinstance(held, Sorted):
             return False
         is_choice = value(node).dtype == torch.int64 and not (is_pointwise(node) or self.is_inlined(node))
-        return is_choice or held == SUM or node.meta.get("recompute") is CheckpointPolicy.MUST_SAVE
+        return is_choice or held == SUM or node.meta.get("recompute") in _SAVED
 
 
 def _sorted(stretches: Stretches, node: Node) -> list[Sorted]:

@@ -19,7 +19,7 @@ from torch._inductor.lowering import lowerings
 from torch.utils._pytree import tree_leaves
 
 import cp_compile
-from cp_compile.comm.state import process_state
+from cp_compile.comm.state import process_state, state_of
 from cp_compile.compat.inductor import select_decomp_table
 from cp_compile.compat.sizes import hint
 from cp_compile.integrations.averaging import wrappers
@@ -29,6 +29,7 @@ from cp_compile.passes.nodes import is_tensor, value
 from cp_compile.passes.reports import Warned
 from cp_compile.passes.sharding.rules import rule_for
 from cp_compile.passes.sharding.verify import collective_sequence
+from cp_compile.runtime.budget import Ledger
 from cp_compile.runtime.provenance import provenance
 
 _groups = {}
@@ -94,6 +95,7 @@ def _serve(rank, size, kind, address, pipe):
         torch.compiler.reset()
         torch.manual_seed(0)
         process_state.part(Warned).clear()
+        vars(state_of(group()).part(Ledger)).update(vars(Ledger()))
         wrappers().teams.clear()
         provenance().sequence_dims.clear()
         try:

@@ -46,7 +46,7 @@ def _grouped_product(node: Node, offer: Offer, sharding: Sharding) -> OpStrategy
         positions = build.positions(offer.shard, results[0].device)
         borders = build(aten.searchsorted.Tensor, positions, build.cast(local[2], torch.int64))
         matrices = [build.ordered_like(x, value(old)) for x, old in zip(local[:2], operands)]  # for alignment
-        args, kwargs = with_operands(node, [*matrices, build.cast(borders, value(local[2]).dtype), *local[3:]])
+        args, kwargs = with_operands(node, [*matrices, build.cast(borders, value(operands[2]).dtype), *local[3:]])
         return build(node.target, *args, **kwargs)
 
     return OpStrategy(inputs, [x or SUM for x in outputs], emit)
