@@ -57,7 +57,7 @@ def backend(
     settings = settings_for(module, ours)
     group, ranks_per_node = find_group(settings.mesh)
     start_heartbeat()
-    if group.size > 1:
+    if group.size > 1 or settings.memory_budget:
         replace_default("recompile_limit", RECOMPILE_LIMIT)
     job = Job(module, list(inputs), settings, group, ranks_per_node)
     job.averages = group.size > 1 and averaging.is_offered(group)

@@ -5,8 +5,9 @@ from __future__ import annotations
 import collections
 import functools
 import operator
+import sys
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import numpy as np
 import sympy
@@ -24,10 +25,11 @@ from cp_compile.ir.sizes import as_sympy, nominal
 from cp_compile.ops.chunked import chunk_size
 from cp_compile.passes.attention_calls import ATTENTION
 from cp_compile.passes.memory.logits import FILLS, REDUCTIONS, is_pointwise
-from cp_compile.passes.memory.schedule import Move, Schedule, Step, Tiled, Transfer, operands_of
+from cp_compile.passes.memory.schedule import Move, Schedule, Step, Tiled, Transfer
 from cp_compile.passes.memory.stretches import Stretches
 from cp_compile.passes.memory.workspace import attention_workspace
 from cp_compile.passes.nodes import arguments, aten, is_tensor, packet, prims, value, view_source
+from cp_compile.passes.sharding.decisions import producer_of
 from cp_compile.passes.sharding.rules import rule_for
 
 #: The key under which a node that runs a subgraph notes the bytes that each row of a chunk takes.
@@ -35,9 +37,11 @@ ROW_BYTES = "cp_compile_row_bytes"
 _ALIASES = (ops.to_local, ops.probe)
 _FUSED_REDUCTIONS = (*REDUCTIONS, aten.mean, aten.var_mean, aten.any)
 #: Ops that Inductor computes within their readers, apart from the pointwise ones.
-_INLINED = (*FILLS, aten.cat, aten.clone, aten.slice_scatter, aten.select_scatter, aten.constant_pad_nd, aten.gather)
-_INLINED += (aten.embedding, aten.index, aten._unsafe_index, aten.scalar_tensor, aten.copy, prims.iota)
-_INLINED += (ops.uniform.overloadpacket,)
+_INLINED = {*FILLS, aten.cat, aten.clone, aten.slice_scatter, aten.select_scatter, aten.constant_pad_nd, aten.gather}
+_INLINED |= {aten.embedding, aten.index, aten._unsafe_index, aten.scalar_tensor, aten.copy, prims.iota}
+_INLINED |= {ops.uniform.overloadpacket}
+#: The last moment of a buffer that outlives the backward pass.
+_NEVER = sys.maxsize
 
 
 @dataclass(eq=False)
@@ -48,7 +52,7 @@ class _Buffer:
     is_gradient: bool = False
     #: Until a reader needs it in memory, a fused value is only the buffers that it is computed from.
     sources: list[_Buffer] | None = None
-    readers: list[int] = field(default_factory=list)
+    is_read: bool = False
 
 
 class Sizes:
@@ -147,47 +151,52 @@ class _Simulation:
             is_read_again = len(buffer.sources or ()) > 1 and buffer.first < buffer.last < time
             if is_saved or is_read_again:
                 self._store(buffer)
-            if buffer.last < time or not buffer.readers:
-                buffer.last, buffer.readers = max(buffer.last, time), [time]
+            if buffer.last < time or not buffer.is_read:
+                buffer.last, buffer.is_read = max(buffer.last, time), True
                 self._use(buffer.sources or (), time)
 
     def _node(self, node: Node) -> None:
+        is_item = node.target is operator.getitem
         if isinstance(value(node), torch.SymInt):
             return
-        operands = self._find(operands_of(node))
-        is_view = getattr(node.target, "is_view", False) or node.target in _ALIASES
-        if is_view or node.target is operator.getitem:
-            if node.target is not operator.getitem or getattr(node.args[0].target, "is_view", False):
-                self._latest |= dict(zip([node], self._find(node.args[:1])))
-            return
-        if node.target is ops.from_local:
-            self._latest[node] = self._new(self._sizes.of(node))
-            self._inputs += [] if self._backward_start else [self._latest[node]]
-            self._held_by_autograd(self._latest[node])
-            return
-        is_gradient = self._is_gradient(node, operands)
-        if self._fuses and (is_pointwise(node) or packet(node) in _INLINED):
-            self._latest[node] = buffer = self._new(self._sizes.of(node), is_gradient)
-            buffer.sources = operands
-            return
-        if self._fuses and packet(node) in _FUSED_REDUCTIONS:
-            self._use(operands, self._now)
-        elif rule_for(node).reads_values:
-            self._now += 1
-            self._read(operands_of(node))
-            self._new(self._workspace(node))
-            if node.target is attention_backward:
-                self._send_sums(copies=1)
-        for result in filter(is_tensor, [node, *(user for user in node.users if user.target is operator.getitem)]):
-            self._result(result, is_gradient)
-        self._now += packet(node) not in _FUSED_REDUCTIONS
+        if getattr(producer_of(node)[0].target, "is_view", False) or node.target in _ALIASES:
+            self._latest |= dict(zip([node], self._find(node.args[:1])))
+        elif node.target is ops.from_local:
+            self._input(node)
+        elif self._fuses and (is_pointwise(node) or packet(node) in _INLINED):
+            sources = self._find(node.all_input_nodes)
+            self._latest[node] = self._new(self._sizes.of(node), self._is_gradient(node))
+            self._latest[node].sources = sources
+        elif self._fuses and packet(node) in _FUSED_REDUCTIONS:
+            self._use(self._find(node.all_input_nodes), self._now)
+            self._results(node)
+        elif rule_for(node).reads_values and not is_item:
+            self._kernel(node)
 
-    def _held_by_autograd(self, buffer: _Buffer) -> None:
+    def _input(self, node: Node) -> None:
+        """A shard that comes from outside. Autograd holds an upstream gradient until the pass has ended."""
+        self._latest[node] = buffer = self._new(self._sizes.of(node))
         if self._backward_start:
-            buffer.first, buffer.last = self._backward_start, _END
+            buffer.first, buffer.last = self._backward_start, _NEVER
+        else:
+            self._inputs.append(buffer)
 
-    def _is_gradient(self, node: Node, operands: Sequence[_Buffer]) -> bool:
-        is_sharded = isinstance(self._sharding.placement(node), Shard)
+    def _kernel(self, node: Node) -> None:
+        self._now += 1
+        self._read(node.all_input_nodes)
+        self._new(self._workspace(node))
+        if node.target is attention_backward:
+            self._send_sums(copies=1)
+        self._results(node)
+        self._now += 1
+
+    def _results(self, node: Node) -> None:
+        for result in filter(is_tensor, [node, *(user for user in node.users if user.target is operator.getitem)]):
+            self._result(result, self._is_gradient(node))
+
+    def _is_gradient(self, node: Node) -> bool:
+        """Whether it only finishes the gradients of parameters."""
+        is_sharded, operands = isinstance(self._sharding.placement(node), Shard), self._find(node.all_input_nodes)
         return not is_sharded and bool(operands) and all(x.is_gradient for x in operands)
 
     def _result(self, node: Node, is_gradient: bool = False) -> None:
@@ -257,7 +266,5 @@ class _Simulation:
         kept -= counted(x.size for x in self._inputs)
         moments = np.unique(np.concatenate(live, 1), axis=0)
         outputs = counted(x.size for x in returned if x not in self._inputs)
-        return Footprint(list(columns), *np.split(moments, 2, 1), kept, outputs, counted(self._host))
-
-
-_END = torch.iinfo(torch.int64).max
+        activations, gradients = np.split(moments, 2, 1)
+        return Footprint(list(columns), activations, gradients, kept, outputs, counted(self._host))

@@ -7,7 +7,7 @@ import enum
 import itertools
 import math
 from collections.abc import Collection, Iterable, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import torch
 from torch.fx import Node
@@ -52,7 +52,7 @@ class Transfer(NamedTuple):
     node: Node
 
 
-Step = Node | Tiled | Transfer
+Step: TypeAlias = Node | Tiled | Transfer
 
 
 class Schedule(NamedTuple):

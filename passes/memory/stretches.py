@@ -106,7 +106,7 @@ class Stretches:
         return inside, sorted({*outside, *orders})
 
     def _find_tokenwise(self) -> dict[Node, Layout]:
-        sharding, tokens = self.sharding, {}
+        sharding, tokens = self.sharding, dict[Node, Layout]()
         written = {node.args[0] for node in self.graph.find_nodes(op="call_function", target=aten.copy_.default)}
         for node, strategy in sharding.strategies.items():
             reads_written = not written.isdisjoint(map(view_source, node.all_input_nodes))

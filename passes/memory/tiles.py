@@ -28,7 +28,7 @@ from cp_compile.passes.sharding.rules.sorted_tokens import Sorted
 from cp_compile.passes.sharding.tokenwise import only_reshapes
 
 
-def growth(shard: Shard, tokens: Layout) -> Size | None:
+def growth(shard: Shard, tokens: Layout) -> Size:
     """How many neighbouring entries along the dimension each token has. None if they are not alike."""
     factor = exact_quotient(shard.layout.length, tokens.length)
     return factor if factor is not None and shard.layout == tokens.scaled(factor) else None
@@ -187,13 +187,19 @@ class TileGraph:
             )
         return self._copies[node]
 
+    def _sort_tile(self, shard: Sorted) -> None:
+        """A tile sorts its own tokens, as a rank does."""
+        if shard.at(0) not in self._write.shared:
+            destinations = shard.destinations(self._build, self._fetch(shard.order))
+            self._write.shared[shard.at(0)] = self._write(
+                aten.sort.default, self._tile_of(destinations, shard.unsorted)
+            )
+
     def _copy(self, node: Node) -> Node:
         strategy = self._sharding.strategies[node]
-        for shard in strategy.shards:
-            if isinstance(shard, Sorted) and shard.at(0) not in self._write.shared:
-                destinations = shard.destinations(self._build, self._fetch(shard.order))
-                mine = self._tile_of(destinations, shard.unsorted)
-                self._write.shared[shard.at(0)] = self._write(aten.sort.default, mine)
+        for each in strategy.shards:
+            if isinstance(each, Sorted):
+                self._sort_tile(each)
         operands, shard = self._sharding.operand_placements(node), strategy.results[0]
         if strategy.emit and only_reshapes(node):
             assert isinstance(shard, Shard)

@@ -55,7 +55,7 @@ def _copies(strategy: str, ranks: int, team: int, is_backward: bool) -> tuple[fl
     """
     rounds = ranks // team
     by_q = min(6, max(1.5, rounds - 2))
-    by_kv = (rounds - 1) * (3 if is_backward else 1)
+    by_kv: float = (rounds - 1) * (3 if is_backward else 1)
     if strategy != "all_gather":
         by_kv = min(by_kv, 7 if is_backward else 2.5)
     if team > 1:

@@ -4,7 +4,6 @@ import copy
 import re
 
 import pytest
-import torch
 import torch.distributed as dist
 from architectures import collated
 from memory_plans import OFFLOAD, TILE, noting_calls, small_tiles
