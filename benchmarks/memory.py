@@ -68,7 +68,7 @@ def peaks(device, lengths):
                 torch.compiler.reset()
                 report = memory_of(model, inputs, memory_budget=budget)
                 predicted = report.peak(optimizer_states=0) - weight_bytes(model)
-                result, peak = measured(recipes.ours(model, memory_budget=budget), inputs, device)
+                result, peak = measured(recipes.ours(model, dynamic=None, memory_budget=budget), inputs, device)
                 results.append(result)
                 assert budget is None or peak - (predicted - report.activations) <= budget
                 cells = mib(predicted), mib(peak), f"{predicted / peak - 1:+.0%}"

@@ -65,9 +65,9 @@ def backend(
     _add_guards(ours, job.device)
 
     pipeline.run_before_autograd(job)
-    with_budget = plan_memory(job)
     # DDP cuts a graph into pieces, and shows each the fake outputs of the last. A real one may be sharded, or packed.
     is_piece = any(isinstance(x, torch.Tensor) and is_fake(x) for x in inputs)
+    with_budget = plan_memory(job, is_piece)
     may_share = settings.share_prefixes and (is_piece or any(map(packing_of, inputs)) or find_source(job) is not None)
     search = Search(job) if may_share else None
     finish = functools.partial(_finish, inductors_options=theirs, is_piece=is_piece)

@@ -56,6 +56,7 @@ def find_sharded_outputs(_: Graph, job: Job) -> None:
 
 def find_footprints(_: Graph, job: Job) -> None:
     """A trace of both passes, which is not cached: the choice of a plan needs its result at every call."""
+    allow_guards_on_marked_sizes()
     aot.inspect(job.module, job.inputs, lambda joint: run_after_autograd(joint, job, until=estimate_footprints))
 
 

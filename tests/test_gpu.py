@@ -14,6 +14,7 @@ import torch.nn.functional as F
 from conftest import running
 from kernel_cases import RELATIVE_BIAS, Case
 from kernel_cases import check as check_kernel
+from memory_plans import AMPLE, OFFLOAD, following
 from models import GPT, Block, causal_lm, packed_batch, tokens
 from one_card import rank_of_eight
 from oracle import assert_as_exact, assert_close, check, cp, qkv, recording, results
@@ -277,3 +278,15 @@ def test_tuning_on_the_card():
         timings = tuning.do_bench.call_count
         check_kernel(flash, replace(_long(512, 64), dropout=0.2, **RELATIVE_BIAS))
         assert timings == tuning.do_bench.call_count == 9
+
+
+def _offloaded():
+    with torch.device("cuda"):
+        model, ids = GPT(width=64, heads=4, layers=3, context=20_000), tokens(20_000)
+    with following(OFFLOAD):
+        record = check(model, ids, ids, compiler="inductor", memory_budget=AMPLE, tolerance=1e-4)
+    assert {len(plan.head_groups) for plan in record.attention} == {4}
+
+
+def test_tiles_and_copies_to_the_host(gloo):
+    gloo.run(2, _offloaded)

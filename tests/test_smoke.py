@@ -4,8 +4,9 @@ import copy
 from unittest import mock
 
 import pytest
+from memory_plans import AMPLE, OFFLOAD, following
 from models import GPT, tokens
-from oracle import assert_close, cp, recording
+from oracle import assert_close, cp, recording, results
 from ranks import group
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard
@@ -29,3 +30,19 @@ def _step():
 @pytest.mark.slow
 def test_a_step_with_fsdp_and_inductor(pool):
     pool.run(2, _step)
+
+
+def _steps_under_a_budget():
+    model = GPT(layers=2)
+    compiled = cp(model, compiler="inductor", memory_budget=AMPLE, dynamic=True)
+    for rows, length in ((2, 61), (3, 90), (5, 75)):
+        ids, parameters = tokens(length, rows), dict(model.named_parameters())
+        with following(OFFLOAD), recording() as record:
+            found = results(compiled, (ids, ids), None, parameters)
+        assert_close(found, results(model, (ids, ids), None, parameters))
+        assert {(plan.call.group.size, len(plan.head_groups)) for plan in record.attention} == {(2, 2)}
+
+
+@pytest.mark.slow
+def test_tiles_and_offloading_under_inductor(pool):
+    pool.run(2, _steps_under_a_budget, timeout=600)

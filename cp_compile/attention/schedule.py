@@ -127,6 +127,7 @@ def _deal(items: range, parts: int) -> list[range]:
 
 def head_groups(heads: int, kv_heads: int, count: int) -> list[tuple[slice, slice]]:
     """The query heads and the K/V heads of each of `count` like groups. Several may share one K/V head."""
+    assert heads % count == 0
     size, kv_size = heads // count, max(1, kv_heads // count)
     firsts = [(number * size, number * kv_heads // count) for number in range(count)]
     return [(slice(first, first + size), slice(kv, kv + kv_size)) for first, kv in firsts]

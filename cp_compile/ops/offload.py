@@ -23,7 +23,7 @@ def _like(x: Tensor, device: torch.device | str, **options: bool) -> Tensor:
 
 
 def _start_copy(target: Tensor, source: Tensor, device: torch.device) -> Tensor:
-    if device.type in ("cpu", "meta"):
+    if device.type == "cpu":
         return target.copy_(source)
     stream = process_state.part(_SideStreams)[device]
     stream.wait_stream(torch.accelerator.current_stream(device))
@@ -33,7 +33,7 @@ def _start_copy(target: Tensor, source: Tensor, device: torch.device) -> Tensor:
 
 def _finish_copies(device: torch.device) -> None:
     """The host does not wait."""
-    if device.type not in ("cpu", "meta"):
+    if device.type != "cpu":
         torch.accelerator.current_stream(device).wait_stream(process_state.part(_SideStreams)[device])
 
 

@@ -1,10 +1,12 @@
 """Chooses each call's memory plan. A step may be many graphs, so a ledger notes what the others hold and will need.
 
-It reads sizes and the order of calls, which all ranks share, and never the memory that is really in use.
+It reads sizes and the order of calls, and never the memory that is really in use. So all ranks choose alike, unless
+only some of them hold on to a call whose backward pass never runs. Their programs' hashes then differ.
 """
 
 from __future__ import annotations
 
+import enum
 import functools
 import math
 import weakref
@@ -18,8 +20,16 @@ from cp_compile.comm.group import Group
 from cp_compile.compat.autograd import compiled_backward, has_saved_tensor_hooks, in_backward, next_node
 from cp_compile.compat.tensors import is_faking
 from cp_compile.errors import MemoryBudgetError
-from cp_compile.ir.footprint import PLANS, SAVE, Footprint, MemoryPlan, Usage, budget_for, fits, usages
+from cp_compile.ir.footprint import PLANS, SAVE, TILE, Footprint, MemoryPlan, Usage, budget_for, fits, usages
 from cp_compile.ir.sizes import in_units
+
+
+class Role(enum.Enum):
+    """Of a graph in its step."""
+
+    WHOLE = "for all that one can tell, no other graph adds to the step"
+    PART = "others may follow it"
+    PIECE = "DDP has cut it from a larger one, all of whose pieces choose their plans before the first runs"
 
 
 class Demand(NamedTuple):
@@ -27,8 +37,8 @@ class Demand(NamedTuple):
 
     graph: int  # it stays the same when the graph is compiled again
     usages: Mapping[MemoryPlan, Usage]
-    #: Whether, for all that one can tell from the graph, no other adds to the step.
-    is_whole: bool
+    role: Role
+    is_checkpointed: bool
 
     @property
     def size(self) -> int:
@@ -62,20 +72,26 @@ class Ledger:
         self._last: dict[tuple[int, int], MemoryPlan] = {}
 
     def choose(self, demand: Demand, budget: int) -> MemoryPlan:
-        """The fastest plan that fits, or the next one if that saves a compile. A checkpoint's second run repeats it."""
-        if in_backward() and (demand.graph, demand.size) in self._last:
+        """The fastest plan that fits, or the next one if that saves a compile.
+
+        Under checkpoints, all like calls of a step take one plan, since a second run must save what the first did.
+        """
+        is_repeat = in_backward() or (demand.is_checkpointed and self._open)
+        if is_repeat and (demand.graph, demand.size) in self._last:
             return self._last[demand.graph, demand.size]
-        calls = list(self._open)
-        least = min(
-            Usage.of_step([x.usages[plan] for x in (*(c.demand for c in calls), demand)]).peak for plan in PLANS
-        )
-        if not fits(least, budget):
-            raise cannot_be_met(budget, least)
-        held = sum(call.demand.usages[call.plan].kept for call in calls)
+        self.check(demand, budget)
+        held = sum(call.demand.usages[call.plan].kept for call in self._open)
         needs = {plan: max(held + demand.usages[plan].peak, self._expected(demand, plan, held)) for plan in PLANS}
         fitting = [plan for plan in PLANS if fits(needs[plan], budget)] or [min(PLANS, key=needs.__getitem__)]
         used = self._used.get(demand.graph, ())
         return next((plan for plan in fitting[:2] if plan in used), fitting[0])
+
+    def check(self, demand: Demand, budget: int) -> None:
+        """Raises if no plan could fit this call after the open ones."""
+        demands = [*(call.demand for call in self._open), demand]
+        least = min(Usage.of_step([x.usages[plan] for x in demands]).peak for plan in PLANS)
+        if not fits(least, budget):
+            raise cannot_be_met(budget, least)
 
     def _expected(self, demand: Demand, plan: MemoryPlan, held: int) -> float:
         """The step's peak if it is like the last. In a first step, room is left for whatever may follow."""
@@ -83,9 +99,9 @@ class Ledger:
         if step := self._steps.get(demand.graph):
             growth = demand.size / max(x.size for x in step if x.graph == demand.graph)
             return Usage.of_step([own if x.graph == demand.graph else x.usages[plan].scaled(growth) for x in step]).peak
-        if demand.is_whole or plan == PLANS[-1]:
+        if demand.role is Role.WHOLE or plan == PLANS[-1]:
             return 0
-        return 2 * (held + own.peak) if plan.is_tiled and not plan.offloaded else math.inf
+        return 2 * (held + own.peak) if plan == TILE and demand.role is Role.PART else math.inf
 
     def enter(self, demand: Demand, plan: MemoryPlan, node: Any) -> None:
         """After a call, with the autograd node of its backward pass if it has one."""
@@ -110,10 +126,10 @@ class Ledger:
 class Demands:
     """Those of one graph, by the values of its symbols."""
 
-    def __init__(self, graph: int, footprints: Sequence[Footprint], symbols: Sequence[Any], is_whole: bool) -> None:
+    def __init__(self, graph: int, footprints: Sequence[Footprint], symbols: Sequence[Any], role: Role) -> None:
         @functools.lru_cache(16)
         def demand(values: tuple[int, ...], is_checkpointed: bool) -> Demand:
-            return Demand(graph, usages(footprints, dict(zip(symbols, values)), is_checkpointed), is_whole)
+            return Demand(graph, usages(footprints, dict(zip(symbols, values)), is_checkpointed), role, is_checkpointed)
 
         self._demand = demand
 
@@ -126,6 +142,7 @@ class BudgetedGraph:
     """Enters each call in the ledger."""
 
     compiled: Callable[..., Sequence[Any]]
+    budget: int
     plan: MemoryPlan
     demands: Demands
     read_symbols: Callable[[Sequence[Any]], Sequence[int]]
@@ -133,8 +150,11 @@ class BudgetedGraph:
 
     @torch.compiler.disable
     def __call__(self, *args: Any) -> Sequence[Any]:
+        if is_faking():
+            return self.compiled(*args)
+        ledger, demand = self.group.part(Ledger), self.demands.at(self.read_symbols(args))
+        if demand.role is Role.PIECE:
+            ledger.check(demand, self.budget)
         first_node, outputs = next_node(), self.compiled(*args)
-        if not is_faking():
-            demand = self.demands.at(self.read_symbols(args))
-            self.group.part(Ledger).enter(demand, self.plan, compiled_backward(outputs, first_node))
+        ledger.enter(demand, self.plan, compiled_backward(outputs, first_node))
         return outputs

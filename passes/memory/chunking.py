@@ -170,7 +170,7 @@ class _Chunking:
                 "gradient" if x in self._backward and kind == "rows" else kind for x, kind in zip(exits, subgraph.kinds)
             ]
             how = as_sympy(self._region.inner), None, self._job.settings.compiler == "inductor", "", None
-            node = build(ops.by_rows, rows, shared, triggers, subgraph.code, kinds, [], *how)
+            node = build(ops.by_rows, rows, shared, triggers, subgraph.code, kinds, list(subgraph.sizes.values()), *how)
             results = [build.item(node, number) for number in range(len(exits))]
         node.meta[SUBGRAPH_FLOPS] = sum(map(node_flops, subgraph.nodes))
         widest = max(value(x).element_size() for x in self._region.wide)

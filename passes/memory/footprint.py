@@ -157,7 +157,9 @@ class _Simulation:
 
     def _node(self, node: Node) -> None:
         is_item = node.target is operator.getitem
-        if isinstance(value(node), torch.SymInt):
+        # Replicated zeros are what an op such as an embedding's backward adds to, in place.
+        is_base = packet(node) is aten.full and not isinstance(self._sharding.placement(node), Shard)
+        if is_base or isinstance(value(node), torch.SymInt):
             return
         if getattr(producer_of(node)[0].target, "is_view", False) or node.target in _ALIASES:
             self._latest |= dict(zip([node], self._find(node.args[:1])))
@@ -217,10 +219,13 @@ class _Simulation:
         total = sympy.Add(*(sizes.placed(x, wanted) for x, wanted in moved if sharding.is_anchored(x)))
         if node.target in ATTENTION:
             q, k, v = (sizes.placed(*each) for each in sharding.operand_placements(node)[:3])
-            return total + attention_workspace(node, q, k + v, sizes.ranks, self._is_tiled)
+            is_folded = any(x.dim < 2 for _, x in sharding.operand_placements(node)[:1] if isinstance(x, Shard))
+            ranks, is_tiled = (1, False) if is_folded else (sizes.ranks, self._is_tiled)
+            return total + attention_workspace(node, q, k + v, ranks, is_tiled)
         if node.target is ops.by_rows:
             named = arguments(node)
-            rows = chunk_size(value(named["rows"][0]).device, named["fewest"], nominal(value(named["most"]) or 0))
+            rows, most = chunk_size(value(named["rows"][0]).device, named["fewest"], None), value(named["most"])
+            rows = rows if most is None else sympy.Min(rows, as_sympy(most), evaluate=False)
             copies = 2 * sympy.Add(*map(sizes.of, named["rows"])) if named["triggers"] else 0
             return total + rows * node.meta[ROW_BYTES] + copies
         return total

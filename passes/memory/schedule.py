@@ -104,10 +104,20 @@ class Scheduler:
         rows = CPU_ROWS if device_of(stretches.graph).type == "cpu" else DEVICE_ROWS
         self._rows = rows if is_tiled else _UNTILED * rows
         inside = {node for stretch in chosen for node in stretch.nodes}
-        self._needed = set(map(stretches.base, stretches.graph.output_node().all_input_nodes))
+        self._needed = self._behind_views(stretches.graph.output_node().all_input_nodes)
         left = [x for x in repeated if x not in inside and inside.isdisjoint(x.all_input_nodes)]
         backward = _with_repeats(self._steps(stretches.backward_steps, inside - stretches.saved), left)
         self._schedule = Schedule(self._steps(stretches.forward_steps, set()), backward)
+
+    def _behind_views(self, nodes: Iterable[Node]) -> set[Node]:
+        """The bases of `nodes`, and the sizes from which the views are made again."""
+        found = set()
+        for node in nodes:
+            while node is not self._stretches.base(node):
+                found.update(node.all_input_nodes[1:])
+                node = node.args[0]
+            found.add(node)
+        return found
 
     def _is_whole_step(self, stretch: Stretch, recomputed: set[Node]) -> bool:
         """Or else each of its ops is a step. In the backward pass that depends on what it reads."""
@@ -129,7 +139,7 @@ class Scheduler:
                 pending = [each] if each in self._needed or each.is_impure() else []
             for step in pending:
                 steps.append(step)
-                read = set(map(self._stretches.base, operands_of(step)))
+                read = self._behind_views(operands_of(step))
                 self._needed |= read - recomputed
                 by_tokens: dict[Layout, list[Node]] = {}
                 for node in sorted(read & recomputed):

@@ -4,6 +4,7 @@ import math
 from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
+import sympy
 import torch
 from torch.fx import Graph, Node
 
@@ -48,7 +49,10 @@ class Subgraph:
         results = list(map(self._result, exits))
         if not self.rows:
             raise Unsupported
-        for placeholder in reversed([*self.rows, *self.shared]):
+        symbolic = {as_sympy(x): x for shape in self._shapes() for x in shape if isinstance(x, torch.SymInt)}
+        sizes = [size for formula, size in symbolic.items() if not isinstance(formula, int)]
+        self.sizes = {self.graph.placeholder(f"size_{number}"): size for number, size in enumerate(sizes)}
+        for placeholder in reversed([*self.sizes, *self.rows, *self.shared]):
             self._device.append(placeholder)
         self.kinds = [kind for kind, *_ in results]
         #: The nodes that it stands for.
@@ -61,11 +65,13 @@ class Subgraph:
 
     @property
     def code(self) -> list[str]:
-        widths = [value(x.node).shape[-1] if x.has_columns else 1 for x in self.rows.values()]
-        shapes = [[COUNT, as_sympy(width)] for width in widths]
-        return code_of(
-            self.graph, [], shapes + [list(map(as_sympy, value(x.node).shape)) for x in self.shared.values()]
-        )
+        names = {as_sympy(size): sympy.Symbol(str(placeholder)) for placeholder, size in self.sizes.items()}
+        shapes = [[names.get(as_sympy(size), as_sympy(size)) for size in shape] for shape in self._shapes()]
+        return code_of(self.graph, list(map(str, self.sizes)), shapes)
+
+    def _shapes(self) -> list[Sequence[Size]]:
+        rows = [[COUNT, value(x.node).shape[-1] if x.has_columns else 1] for x in self.rows.values()]
+        return [*rows, *(value(x.node).shape for x in self.shared.values())]
 
     def _result(self, node: Node) -> tuple[Any, ...]:
         if packet(node) is aten.mm and (left := transposed(node.args[0])):

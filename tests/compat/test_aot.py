@@ -45,6 +45,17 @@ def test_the_partitioner_has_the_settings_that_we_name():
         assert aot.partitioner_settings() != before
 
 
+def test_what_the_partitioner_computes_again():
+    def look(joint):
+        (sine,) = joint.find_nodes(op="call_function", target=torch.ops.aten.sin.default)
+        return [sine in aot.recomputed_by_partitioner(joint, never) for never in ([], [sine])]
+
+    def program(x):
+        return checkpoint(lambda x: x.sin().square(), x, use_reentrant=False)
+
+    assert seen_in_joint_graph(look, program, torch.ones(4, requires_grad=True)) == [True, False]
+
+
 def test_inductor_has_the_options_that_we_name():
     assert inductor_options("reduce-overhead", {})["triton.cudagraphs"]
     assert {"joint_custom_pre_pass", "use_joint_graph_passes"} <= inductor_config.get_config_copy().keys()

@@ -134,6 +134,21 @@ def test_our_guard_forces_a_recompile():
     assert counts == [1, 1, 2]
 
 
+def test_our_guard_reads_the_symbols_of_each_call():
+    compiled_at = []
+
+    def backend(module, inputs):
+        (size,) = (x for x in inputs if isinstance(x, torch.SymInt))
+        compiled_at.append(size.node.hint)
+        dynamo.recompile_unless_sizes(lambda values: (values[0] < 10) == (size.node.hint < 10), [size], "a test")
+        return module
+
+    compiled = torch.compile(lambda batch: batch["x"] + 1, backend=backend, dynamic=True)
+    for length in (3, 9, 12, 20, 4):
+        compiled({"x": torch.ones(length)})
+    assert compiled_at == [3, 12]
+
+
 def test_a_caller_that_compiles_is_noticed():
     seen = []
 

@@ -236,3 +236,17 @@ def _ignored_nan():
 
 def test_an_ignored_token_still_spreads_its_nan(pool):
     pool.run(2, _ignored_nan)
+
+
+def _symbolic_width():
+    model = Model(lambda x, chosen: x.log_softmax(-1).gather(-1, chosen).sum())
+    with small_chunks():
+        record = check(
+            model, torch.randn(2, 41, 8), torch.randint(VOCABULARY, (2, 41, 5)), dynamic=True, compiler="inductor"
+        )
+    assert chunked_passes(record) == 1
+
+
+@pytest.mark.slow
+def test_a_symbolic_number_of_targets_for_each_token(pool):
+    pool.run(2, _symbolic_width)

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from architectures import ARCHITECTURES, collated
 from memory_plans import AMPLE, HALF, LEVELS, OFFLOAD, TILE, following
 from models import GPT, Block, causal_lm, tokens
-from oracle import assert_as_exact, assert_close, check, cp, exhaustive, qkv, recording, results, slow
+from oracle import assert_as_exact, assert_close, attend, check, cp, exhaustive, qkv, recording, results, slow
 from programs import mask_data, masked_attention
 from rollouts import assert_shared, compare, rollouts
 from torch import nn
@@ -203,3 +203,29 @@ def _head_groups(strategy, heads, kv_heads, groups):
 )
 def test_heads_in_groups(queued, case):
     queued.run(3 if case[0] == "auto" else 4, _head_groups, *case)
+
+
+def _windows():
+    def program(x):
+        return attend(attend(x).flatten(0, 1).unflatten(1, (10, 12))).tanh()
+
+    with following(TILE):
+        check(program, torch.randn(1, 1, 120, 8, requires_grad=True), memory_budget=AMPLE, sharded=False)
+
+
+def test_heads_that_are_a_sharded_sequence_are_not_grouped(pool):
+    pool.run(2, _windows)
+
+
+def _symbolic_views():
+    block = Block(8, 2)
+
+    def program(x):
+        return block(x).view(x.shape[0], x.shape[1] * 2, 4)
+
+    with following(OFFLOAD):
+        check(program, torch.randn(2, 53, 8, requires_grad=True), memory_budget=AMPLE, dynamic=True)
+
+
+def test_a_view_of_a_tiles_result_at_symbolic_sizes(pool):
+    pool.run(2, _symbolic_views)

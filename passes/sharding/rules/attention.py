@@ -81,7 +81,7 @@ class AttentionSharding:
             args = dict(zip(named, with_operands(node, local)[0]))
             spec = Spec.from_text(named["spec"])
             if self.q and self.q.dim < _TOKENS:
-                args["spec"] = dataclasses.replace(spec, folded_over=sharding.group.size).to_text()
+                args["spec"] = dataclasses.replace(spec, folded_over=sharding.group.size, head_groups=None).to_text()
             else:
                 args["q_layout"], args["kv_layout"] = (x.layout.encode() if x else [] for x in (self.q, self.kv))
                 args["group"], args["spec"] = sharding.group.name, self._spec(spec).to_text()
