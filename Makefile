@@ -38,7 +38,8 @@ bench: export DS_ACCELERATOR := $(if $(filter 0,$(GPUS)),cpu,cuda)
 bench: $(VENV)/installed $(VENV)/peers
 	$(LAUNCH) benchmarks/attention.py --docs
 	$(LAUNCH) benchmarks/llama.py --docs
-	MALLOC_MMAP_THRESHOLD_=131072 $(LAUNCH) benchmarks/memory.py --docs
+	$(LAUNCH) benchmarks/memory.py --docs tiling
+	$(LAUNCH) benchmarks/memory.py --docs working-set peaks longest one-node
 	$(LAUNCH) benchmarks/long_context.py --docs
 	$(LAUNCH) benchmarks/prefixes.py --docs
 	$(LAUNCH) benchmarks/overheads.py --docs

@@ -147,6 +147,13 @@ def race(contenders, check, is_warm=False):
     return {name: statistics.median(times) for name, times in samples.items()}
 
 
+def return_freed_memory():
+    """From now on, at once. A tensor that lands in a hole of the heap, left from before, still stays resident."""
+    libc = ctypes.CDLL(None)
+    libc.mallopt(-3, 1 << 17)  # M_MMAP_THRESHOLD
+    libc.malloc_trim(0)
+
+
 def peak_bytes(function, device):
     """The most memory that a rank needs beyond what it holds already: resident on a CPU, allocated on a GPU."""
 
@@ -159,9 +166,7 @@ def peak_bytes(function, device):
         before = torch.cuda.memory_allocated()
         result = function()
         return result, largest(torch.cuda.max_memory_allocated() - before)
-    libc = ctypes.CDLL(None)
-    libc.mallopt(-3, 1 << 17)  # M_MMAP_THRESHOLD: a freed tensor goes back to the system at once
-    libc.malloc_trim(0)
+    return_freed_memory()
     Path("/proc/self/clear_refs").write_text("5")  # resets the high-water mark
     before = status("VmRSS")
     result = function()

@@ -43,8 +43,20 @@ def tiling_budget(model, inputs):
     return memory_of(model, inputs).least_budget(host=0)
 
 
+def holding_outputs(model, **options):
+    """A step that keeps the model's outputs during the backward pass, as a prediction has to assume."""
+    compiled = torch.compile(model, backend="cp", options={"strict": True} | options)
+
+    def step(ids, positions):
+        outputs = compiled(input_ids=ids, labels=ids, position_ids=positions)
+        return recipes.results(model, outputs.loss)
+
+    return step
+
+
 def measured(step, inputs, device):
     """The first call compiles."""
+    harness.return_freed_memory()
     step(*inputs)
     return harness.peak_bytes(functools.partial(step, *inputs), device)
 
@@ -68,7 +80,7 @@ def peaks(device, lengths):
                 torch.compiler.reset()
                 report = memory_of(model, inputs, memory_budget=budget)
                 predicted = report.peak(optimizer_states=0) - weight_bytes(model)
-                result, peak = measured(recipes.ours(model, dynamic=None, memory_budget=budget), inputs, device)
+                result, peak = measured(holding_outputs(model, memory_budget=budget), inputs, device)
                 results.append(result)
                 assert budget is None or peak - (predicted - report.activations) <= budget
                 cells = mib(predicted), mib(peak), f"{predicted / peak - 1:+.0%}"
@@ -77,26 +89,34 @@ def peaks(device, lengths):
     table.finish()
 
 
-def tiling(device, lengths):
-    """Beside our backend under transformers' gradient checkpointing, with no budget."""
-    table = Table("tiling", "tokens", "tiled", "checkpointed", "tiled, beyond what is saved", "checkpointed, beyond it")
+def _tiled_and_checkpointed(device, length):
+    """The Llama's step under the tiled plan, and under transformers' gradient checkpointing with no budget."""
+    torch.compiler.reset()
     model, checkpointed = (model_of("Llama", device).train() for _ in range(2))
     checkpointed.gradient_checkpointing_enable()
-    rows = []
+    inputs = recipes.batch(length, device)
+    steps = {"ours": recipes.ours(model, memory_budget=tiling_budget(model, inputs))}
+    return model, inputs, steps | {"checkpointed": recipes.ours(checkpointed)}
+
+
+def tiling(device, lengths):
+    """Run it in a process of its own: `measured` makes allocation slow."""
+    table = Table("tiling", "tokens", "tiled", "checkpointed")
     for length in lengths:
-        torch.compiler.reset()
-        inputs = recipes.batch(length, device)
-        steps = {"ours": recipes.ours(model, memory_budget=tiling_budget(model, inputs))}
-        steps["checkpointed"] = recipes.ours(checkpointed)
+        _, inputs, steps = _tiled_and_checkpointed(device, length)
         calls = {name: functools.partial(step, *inputs) for name, step in steps.items()}
-        rows.append((length, race(calls, lambda found: harness.assert_same(*found.values()))))
-        vector = length // dist.get_world_size() * model.model.norm.weight.nbytes
-        saved = 2 * model.config.num_hidden_layers
-        beyond = [
-            (harness.peak_bytes(call, device)[1] - weight_bytes(model)) / vector - saved for call in calls.values()
-        ]
-        times = rows[-1][1]
-        table.row(length, seconds(times["ours"]), beside_ours(times, "checkpointed"), *(f"{x:.1f}" for x in beyond))
+        times = race(calls, lambda found: harness.assert_same(*found.values()))
+        table.row(length, seconds(times["ours"]), beside_ours(times, "checkpointed"))
+    table.finish()
+
+
+def working_set(device, lengths):
+    table = Table("working-set", "tokens", "tiled", "checkpointed")
+    for length in lengths:
+        model, inputs, steps = _tiled_and_checkpointed(device, length)
+        vector, saved = length // dist.get_world_size() * model.model.norm.weight.nbytes, 2 * len(model.model.layers)
+        found = [measured(step, inputs, device)[1] for step in steps.values()]
+        table.row(length, *(f"{peak / vector - saved:.1f}" for peak in found))
     table.finish()
 
 
@@ -149,6 +169,7 @@ if __name__ == "__main__":
         __doc__,
         {
             "tiling": (tiling, [4096, 32768]),
+            "working-set": (working_set, [32768]),
             "peaks": (peaks, [1200, 12000]),
             "longest": (longest, [12288, 12288, 8192]),
             "one-node": (one_node, [5_100_000]),

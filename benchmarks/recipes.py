@@ -46,8 +46,8 @@ def whole_batch(model):
     return lambda ids, positions: results(model, model(input_ids=ids, labels=ids, position_ids=positions).loss)
 
 
-def ours(model, dynamic=True, **options):
-    return whole_batch(torch.compile(model, backend="cp", dynamic=dynamic, options={"strict": True} | options))
+def ours(model, **options):
+    return whole_batch(torch.compile(model, backend="cp", dynamic=True, options={"strict": True} | options))
 
 
 def one_rank(model):

@@ -5,9 +5,7 @@ from __future__ import annotations
 import collections
 import functools
 import operator
-import sys
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 
 import numpy as np
 import sympy
@@ -18,12 +16,14 @@ from torch.fx import Node
 from cp_compile import ops
 from cp_compile.attention.ops import attention_backward
 from cp_compile.comm.collectives import reduced_dtype
+from cp_compile.compat.aot import tangents
 from cp_compile.ir.footprint import STRETCH, Footprint
 from cp_compile.ir.layout import Layout, Shard
 from cp_compile.ir.placement import Partial, Placement
 from cp_compile.ir.sizes import as_sympy, nominal
 from cp_compile.ops.chunked import chunk_size
 from cp_compile.passes.attention_calls import ATTENTION
+from cp_compile.passes.memory.buffers import Buffer, Buffers
 from cp_compile.passes.memory.logits import FILLS, REDUCTIONS, is_pointwise
 from cp_compile.passes.memory.schedule import Move, Schedule, Step, Tiled, Transfer
 from cp_compile.passes.memory.stretches import Stretches
@@ -39,20 +39,7 @@ _FUSED_REDUCTIONS = (*REDUCTIONS, aten.mean, aten.var_mean, aten.any)
 #: Ops that Inductor computes within their readers, apart from the pointwise ones.
 _INLINED = {*FILLS, aten.cat, aten.clone, aten.slice_scatter, aten.select_scatter, aten.constant_pad_nd, aten.gather}
 _INLINED |= {aten.embedding, aten.index, aten._unsafe_index, aten.scalar_tensor, aten.copy, prims.iota}
-_INLINED |= {ops.uniform.overloadpacket}
-#: The last moment of a buffer that outlives the backward pass.
-_NEVER = sys.maxsize
-
-
-@dataclass(eq=False)
-class _Buffer:
-    size: sympy.Expr
-    first: int
-    last: int
-    is_gradient: bool = False
-    #: Until a reader needs it in memory, a fused value is only the buffers that it is computed from.
-    sources: list[_Buffer] | None = None
-    is_read: bool = False
+_INLINED |= {aten.scatter, ops.uniform.overloadpacket}
 
 
 class Sizes:
@@ -93,26 +80,29 @@ class _Simulation:
     def __init__(self, stretches: Stretches, sizes: Sizes, is_tiled: bool, fuses: bool) -> None:
         self._stretches, self._sharding, self._sizes = stretches, stretches.sharding, sizes
         self._is_tiled, self._fuses = is_tiled, fuses
-        self._buffers: list[_Buffer] = []
-        self._latest: dict[Node, _Buffer] = {}
+        self._buffers = Buffers()
+        self._latest: dict[Node, Buffer] = {}
         #: The sharded inputs, which were there before and which the graph may be the last to hold.
-        self._inputs: list[_Buffer] = []
+        self._inputs: list[Buffer] = []
         self._host: list[sympy.Expr] = []
         #: The sizes of the gradients that are yet to be summed over the ranks.
         self._sums: list[sympy.Expr] = []
-        self._now = self._backward_start = 0
 
     def run(self, schedule: Schedule) -> Footprint:
         stretches = self._stretches
         outputs = stretches.graph.output_node().all_input_nodes
         self._pass(schedule.forward)
         returned = self._read(x for x in outputs if x in stretches.forward)
-        self._now = self._backward_start = self._now + 1
+        self._buffers.now = self._buffers.backward_start = self._buffers.now + 1
+        for node in tangents(stretches.graph):  # a dry run has no markers for them
+            wanted = (x for user in node.users for x in self._sharding.operand_placements(user) if x[0] is node)
+            if shard := next((placement for _, placement in wanted if isinstance(placement, Shard)), None):
+                self._input(node, shard)
         self._pass(schedule.backward)
         self._read(x for x in outputs if x not in stretches.forward)
         self._send_sums(copies=2)
         for buffer in returned:
-            buffer.last = self._now
+            buffer.last = self._buffers.now
         return self._count(returned)
 
     def _pass(self, steps: Sequence[Step]) -> None:
@@ -124,36 +114,13 @@ class _Simulation:
             else:
                 self._transfer(step)
 
-    def _new(self, size: sympy.Expr, is_gradient: bool = False) -> _Buffer:
-        self._buffers.append(_Buffer(size, self._now, self._now, is_gradient))
-        return self._buffers[-1]
-
-    def _find(self, nodes: Iterable[Node]) -> list[_Buffer]:
+    def _find(self, nodes: Iterable[Node]) -> list[Buffer]:
         bases = (node if node in self._latest else self._stretches.base(node) for node in nodes)
         return list(dict.fromkeys(self._latest[node] for node in bases if node in self._latest))
 
-    def _read(self, nodes: Iterable[Node]) -> list[_Buffer]:
-        """By a kernel of its own, for which they must be in memory."""
-        buffers = self._find(nodes)
-        for buffer in buffers:
-            self._store(buffer)
-            buffer.last = self._now
-        return buffers
-
-    def _store(self, buffer: _Buffer) -> None:
-        sources, buffer.sources = buffer.sources, None
-        self._use(sources or (), buffer.first)
-
-    def _use(self, buffers: Iterable[_Buffer], time: int) -> None:
-        """Within a fused kernel. One that the other pass reads is stored, and so is a long sum that is read again."""
-        for buffer in buffers:
-            is_saved = buffer.first < self._backward_start <= time
-            is_read_again = len(buffer.sources or ()) > 1 and buffer.first < buffer.last < time
-            if is_saved or is_read_again:
-                self._store(buffer)
-            if buffer.last < time or not buffer.is_read:
-                buffer.last, buffer.is_read = max(buffer.last, time), True
-                self._use(buffer.sources or (), time)
+    def _read(self, nodes: Iterable[Node]) -> list[Buffer]:
+        self._buffers.read(found := self._find(nodes))
+        return found
 
     def _node(self, node: Node) -> None:
         is_item = node.target is operator.getitem
@@ -164,33 +131,33 @@ class _Simulation:
         if getattr(producer_of(node)[0].target, "is_view", False) or node.target in _ALIASES:
             self._latest |= dict(zip([node], self._find(node.args[:1])))
         elif node.target is ops.from_local:
-            self._input(node)
+            self._input(node, self._sharding.placement(node))
         elif self._fuses and (is_pointwise(node) or packet(node) in _INLINED):
             sources = self._find(node.all_input_nodes)
-            self._latest[node] = self._new(self._sizes.of(node), self._is_gradient(node))
-            self._latest[node].sources = sources
+            self._latest[node] = self._buffers.new(self._sizes.of(node), self._is_gradient(node), sources)
         elif self._fuses and packet(node) in _FUSED_REDUCTIONS:
-            self._use(self._find(node.all_input_nodes), self._now)
+            self._buffers.read_fused(self._find(node.all_input_nodes), self._buffers.now)
             self._results(node)
         elif rule_for(node).reads_values and not is_item:
             self._kernel(node)
 
-    def _input(self, node: Node) -> None:
-        """A shard that comes from outside. Autograd holds an upstream gradient until the pass has ended."""
-        self._latest[node] = buffer = self._new(self._sizes.of(node))
-        if self._backward_start:
-            buffer.first, buffer.last = self._backward_start, _NEVER
+    def _input(self, node: Node, shard: Placement) -> None:
+        """A shard that comes from outside, ahead of its pass."""
+        self._latest[node] = buffer = self._buffers.new(self._sizes.placed(node, shard))
+        buffer.is_input = True
+        if self._buffers.backward_start:
+            buffer.first = self._buffers.backward_start
         else:
             self._inputs.append(buffer)
 
     def _kernel(self, node: Node) -> None:
-        self._now += 1
+        self._buffers.now += 1
         self._read(node.all_input_nodes)
-        self._new(self._workspace(node))
+        self._buffers.new(self._workspace(node))
+        self._results(node)
+        self._buffers.now += 1
         if node.target is attention_backward:
             self._send_sums(copies=1)
-        self._results(node)
-        self._now += 1
 
     def _results(self, node: Node) -> None:
         for result in filter(is_tensor, [node, *(user for user in node.users if user.target is operator.getitem)]):
@@ -204,12 +171,12 @@ class _Simulation:
     def _result(self, node: Node, is_gradient: bool = False) -> None:
         is_sum = isinstance(self._sharding.placement(node), Partial)
         is_for_backward = is_sum and not self._stretches.forward.issuperset(node.users)
-        self._latest[node] = self._new(self._sizes.of(node), is_gradient or is_for_backward)
+        self._latest[node] = self._buffers.new(self._sizes.of(node), is_gradient or is_for_backward)
         self._sums += [self._sizes.of(node)] if is_for_backward and self._sizes.ranks > 1 else []
 
     def _send_sums(self, copies: int) -> None:
         """The gradients so far are copied into a message, and out of it again."""
-        self._new(copies * sympy.Add(*self._sums), is_gradient=True)
+        self._buffers.new(copies * sympy.Add(*self._sums), is_gradient=True)
         self._sums.clear()
 
     def _workspace(self, node: Node) -> sympy.Expr:
@@ -231,43 +198,43 @@ class _Simulation:
         return total
 
     def _tiled(self, step: Tiled) -> None:
-        self._now += 1
+        self._buffers.now += 1
         self._read(step.operands)
         products = [node for node in step.nodes if rule_for(node).is_costly or rule_for(node).needs_entries]
         stored = {view_source(x) for node in products for x in (node, *node.all_input_nodes)} & set(step.nodes)
         by_token = [x for x in {*stored, *step.exits} if isinstance(self._sharding.placement(x), Shard)]
-        self._new(sympy.Add(*map(self._sizes.of, by_token)) * self._sizes.share_of_tile(step))
+        self._buffers.new(sympy.Add(*map(self._sizes.of, by_token)) * self._sizes.share_of_tile(step))
         for node in step.exits:
             self._result(node)
             if node not in by_token and (wide := reduced_dtype(value(node).dtype)) != value(node).dtype:
-                self._new(self._sizes.of(node) * wide.itemsize / value(node).element_size(), is_gradient=True)
-        self._now += 1
+                self._buffers.new(self._sizes.of(node) * wide.itemsize / value(node).element_size(), is_gradient=True)
+        self._buffers.now += 1
 
     def _transfer(self, step: Transfer) -> None:
         size = self._sizes.of(step.node)
-        self._now += 1
+        self._buffers.now += 1
         if step.move is not Move.START_RELOAD:
             self._read([step.node])
         if step.move is Move.START_OFFLOAD:
             self._host.append(size)
         elif step.move is not Move.FINISH_OFFLOAD:
-            self._latest[step.node] = self._new(size)
-        self._now += 1
+            self._latest[step.node] = self._buffers.new(size)
+        self._buffers.now += 1
 
-    def _count(self, returned: Sequence[_Buffer]) -> Footprint:
-        stored = [x for x in self._buffers if x.sources is None and x.size != 0]
+    def _count(self, returned: Sequence[Buffer]) -> Footprint:
+        stored = self._buffers.stored()
         columns = {size: number for number, size in enumerate({*(x.size for x in stored), *self._host})}
-        changes = np.zeros((2, self._now + 2, len(columns)), np.int64)
+        changes = np.zeros((2, self._buffers.now + 2, len(columns)), np.int64)
         for x in stored:
             changes[int(x.is_gradient), x.first, columns[x.size]] += x not in self._inputs
-            changes[int(x.is_gradient), min(x.last, self._now) + 1, columns[x.size]] -= 1
+            changes[int(x.is_gradient), x.last + 1, columns[x.size]] -= 1
         live = changes.cumsum(1)
 
         def counted(sizes: Iterable[sympy.Expr]) -> np.ndarray:
             counts = collections.Counter(sizes)
             return np.array([counts[size] for size in columns], np.int64)
 
-        kept = counted(x.size for x in stored if x.first < self._backward_start <= x.last and not x.is_gradient)
+        kept = counted(x.size for x in stored if x.first < self._buffers.backward_start <= x.last and not x.is_gradient)
         kept -= counted(x.size for x in self._inputs)
         moments = np.unique(np.concatenate(live, 1), axis=0)
         outputs = counted(x.size for x in returned if x not in self._inputs)

@@ -1,6 +1,5 @@
 """The peak that ``explain`` predicts, beside the memory that real ranks take."""
 
-import ctypes
 import functools
 
 import harness
@@ -20,11 +19,10 @@ CPU, GIB = torch.device("cpu"), 1 << 30
 
 
 def _measured(family, has_budget):
-    ctypes.CDLL(None).mallopt(-3, 1 << 17)  # M_MMAP_THRESHOLD, before any tensor can leave a hole in the heap
     model, inputs = memory.model_of(family, CPU, num_hidden_layers=2), recipes.batch(2048, CPU, rows=12)
     budget = memory.memory_of(model, inputs).least_budget() if has_budget else None
     report = memory.memory_of(model, inputs, memory_budget=budget)
-    found, peak = memory.measured(recipes.ours(model, dynamic=None, memory_budget=budget, kernel="aten"), inputs, CPU)
+    found, peak = memory.measured(memory.holding_outputs(model, memory_budget=budget, kernel="aten"), inputs, CPU)
     predicted = report.peak(optimizer_states=0) - memory.weight_bytes(model)
     assert predicted == pytest.approx(peak, rel=0.1)
     assert not has_budget or (report.plan.offloaded and peak - (predicted - report.activations) <= budget)
