@@ -39,7 +39,8 @@ bench: $(VENV)/installed $(VENV)/peers
 	$(LAUNCH) benchmarks/attention.py --docs
 	$(LAUNCH) benchmarks/llama.py --docs
 	$(LAUNCH) benchmarks/memory.py --docs tiling
-	$(LAUNCH) benchmarks/memory.py --docs working-set peaks longest one-node
+	$(LAUNCH) benchmarks/memory.py --docs working-set peaks longest
+	$(PYTHON) benchmarks/one_node.py --docs
 	$(LAUNCH) benchmarks/long_context.py --docs
 	$(LAUNCH) benchmarks/prefixes.py --docs
 	$(LAUNCH) benchmarks/overheads.py --docs

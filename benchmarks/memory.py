@@ -14,7 +14,7 @@ from harness import Table, beside_ours, race, seconds
 
 import cp_compile
 
-MIB, GIB = 1 << 20, 1 << 30
+MIB = 1 << 20
 VOCABULARY, HIDDEN = 8192, 256
 #: Llama 3 8B at a sixteenth of its width.
 LLAMA = {"intermediate_size": 896, "num_attention_heads": 8, "num_key_value_heads": 2}
@@ -75,7 +75,7 @@ def peaks(device, lengths):
     for family in SHAPES:
         model = model_of(family, device)
         for length in lengths:
-            inputs, results = recipes.batch(length, device, rows=2), []
+            inputs, results = recipes.batch(length, device, rows=3), []
             for budget in (None, memory_of(model, inputs).least_budget()):
                 torch.compiler.reset()
                 report = memory_of(model, inputs, memory_budget=budget)
@@ -84,17 +84,17 @@ def peaks(device, lengths):
                 results.append(result)
                 assert budget is None or peak - (predicted - report.activations) <= budget
                 cells = mib(predicted), mib(peak), f"{predicted / peak - 1:+.0%}"
-                table.row(family, f"2 x {length}", mib(budget) if budget else "-", report.plan, *cells)
+                table.row(family, f"3 x {length}", mib(budget) if budget else "-", report.plan, *cells)
             harness.assert_same(*results)
     table.finish()
 
 
-def _tiled_and_checkpointed(device, length):
+def _tiled_and_checkpointed(device, length, rows=1):
     """The Llama's step under the tiled plan, and under transformers' gradient checkpointing with no budget."""
     torch.compiler.reset()
     model, checkpointed = (model_of("Llama", device).train() for _ in range(2))
     checkpointed.gradient_checkpointing_enable()
-    inputs = recipes.batch(length, device)
+    inputs = recipes.batch(length, device, rows=rows)
     steps = {"ours": recipes.ours(model, memory_budget=tiling_budget(model, inputs))}
     return model, inputs, steps | {"checkpointed": recipes.ours(checkpointed)}
 
@@ -113,10 +113,13 @@ def tiling(device, lengths):
 def working_set(device, lengths):
     table = Table("working-set", "tokens", "tiled", "checkpointed")
     for length in lengths:
-        model, inputs, steps = _tiled_and_checkpointed(device, length)
-        vector, saved = length // dist.get_world_size() * model.model.norm.weight.nbytes, 2 * len(model.model.layers)
+        model, inputs, steps = _tiled_and_checkpointed(device, length, rows=8)
+        vector, saved = (
+            8 * length // dist.get_world_size() * model.model.norm.weight.nbytes,
+            2 * len(model.model.layers),
+        )
         found = [measured(step, inputs, device)[1] for step in steps.values()]
-        table.row(length, *(f"{peak / vector - saved:.1f}" for peak in found))
+        table.row(f"8 x {length}", *(f"{peak / vector - saved:.1f}" for peak in found))
     table.finish()
 
 
@@ -138,40 +141,13 @@ def longest(device, lengths):
     table.finish()
 
 
-def one_node(device, lengths):
-    """Counted on fake tensors."""
-    table = Table("one-node", "tokens", "plan", "peak on a card", "on the host, for each rank", "for all 8")
-    sizes = {"vocab_size": 128256, "intermediate_size": 14336, "num_key_value_heads": 8, "use_cache": False}
-    with torch.device("meta"):
-        model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes)).bfloat16()
-
-    def memory(length, **options):
-        ids = torch.zeros(1, length, dtype=torch.int64)
-        return cp_compile.explain(model, input_ids=ids, labels=ids, world_size=8, options=options).memory
-
-    short = memory(1 << 16)
-    budget = 80 * GIB - (short.peak(fsdp=True) - short.activations)
-    for length in (
-        short.longest_sequence("80GiB", host=0, fsdp=True),
-        *lengths,
-        short.longest_sequence("80GiB", fsdp=True),
-    ):
-        found = memory(length, memory_budget=budget)
-        counts = found.peak(fsdp=True), found.host, 8 * found.host
-        table.row(f"{length:,}", found.plan, *(f"{count / GIB:,.0f} GiB" for count in counts))
-    table.finish(
-        machine=f"Counted on fake tensors, with torch {torch.__version__} and a budget of {budget / GIB:.1f} GiB."
-    )
-
-
 if __name__ == "__main__":
     harness.main(
         __doc__,
         {
             "tiling": (tiling, [4096, 32768]),
-            "working-set": (working_set, [32768]),
-            "peaks": (peaks, [1200, 12000]),
+            "working-set": (working_set, [4096]),
+            "peaks": (peaks, [800, 8000]),
             "longest": (longest, [12288, 12288, 8192]),
-            "one-node": (one_node, [5_100_000]),
         },
     )

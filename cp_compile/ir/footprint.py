@@ -23,10 +23,12 @@ class MemoryPlan(NamedTuple):
     recomputed: float = 0.0
     is_tiled: bool = False
     offloaded: float = 0.0
+    #: Whether what is offloaded comes back ahead of its use, and so is on the device for longer.
+    prefetches: bool = True
 
     def __str__(self) -> str:
         if self.offloaded:
-            return f"recompute in tiles, and offload {self.offloaded:.0%}"
+            return f"recompute in tiles, and offload {self.offloaded:.0%}" + " with no prefetch" * (not self.prefetches)
         if self.is_tiled:
             return "recompute in tiles"
         return f"recompute {self.recomputed:.0%}" if self.recomputed else "save"
@@ -35,7 +37,13 @@ class MemoryPlan(NamedTuple):
 _SHARES = (0.25, 0.5, 0.75, 1.0)
 SAVE, TILE = MemoryPlan(), MemoryPlan(1.0, True)
 #: The fastest first.
-PLANS = (SAVE, *map(MemoryPlan, _SHARES), TILE, *(TILE._replace(offloaded=share) for share in _SHARES))
+PLANS: tuple[MemoryPlan, ...] = (
+    SAVE,
+    *map(MemoryPlan, _SHARES),
+    TILE,
+    *(TILE._replace(offloaded=share) for share in _SHARES),
+)
+PLANS += (PLANS[-1]._replace(prefetches=False),)
 
 
 class Usage(NamedTuple):

@@ -37,7 +37,7 @@ def estimate_footprints(graph: Graph, job: Job) -> None:
     for (share, is_tiled), plans in itertools.groupby(PLANS, lambda plan: plan[:2]):
         chosen = chosen_stretches(stretches, share) if share or job.settings.memory_budget else []
         scheduler = Scheduler(stretches, chosen, is_tiled, repeated)
-        job.footprints += [footprint(scheduler.schedule(x.offloaded), stretches, sizes, is_tiled, fuses) for x in plans]
+        job.footprints += [footprint(scheduler.schedule(x), stretches, sizes, is_tiled, fuses) for x in plans]
 
 
 def follow_memory_plan(graph: Graph, job: Job) -> None:
@@ -49,7 +49,7 @@ def follow_memory_plan(graph: Graph, job: Job) -> None:
             node.update_arg(list(arguments(node)).index("spec"), spec.to_text())
     stretches = _stretches(graph, job)
     if chosen := chosen_stretches(stretches, plan.recomputed):
-        schedule = Scheduler(stretches, chosen, plan.is_tiled).schedule(plan.offloaded)
+        schedule = Scheduler(stretches, chosen, plan.is_tiled).schedule(plan)
         Rewriting(stretches, job.settings.compiler == "inductor").run(schedule)
         if job.group.size > 1:
             propagate(graph, job)

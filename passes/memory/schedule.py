@@ -13,6 +13,7 @@ import torch
 from torch.fx import Node
 
 from cp_compile.attention import ops as attention_ops
+from cp_compile.ir.footprint import MemoryPlan
 from cp_compile.ir.layout import Layout
 from cp_compile.ir.placement import is_ordered_shard
 from cp_compile.ir.sizes import Size, nominal
@@ -155,17 +156,17 @@ class Scheduler:
         rows_per_token = min(counts, key=nominal, default=1)
         return Tiled(tokens, nodes, operands, exits, self._rows, (self._rows + rows_per_token - 1) // rows_per_token)
 
-    def schedule(self, offloaded: float) -> Schedule:
+    def schedule(self, plan: MemoryPlan) -> Schedule:
         """A copy starts one stretch or attention call ahead of where it must have finished."""
         forward, backward = self._schedule
-        chosen = self._offloaded(offloaded)
+        chosen = self._offloaded(plan.offloaded)
         first_reads, last_reads = self._reads(backward, is_first=True), self._reads(forward, is_first=False)
         births = {node: number for number, step in enumerate(forward) for node in results_of_step(step)}
         heavy = [number for number, step in enumerate(backward) if isinstance(step, Tiled) or _is_costly(step)]
         leaving, returning = [], []
         for node in chosen:
             last_read, first_read = last_reads.get(node, births[node]), first_reads[node]
-            ahead = max((number for number in heavy if number < first_read), default=first_read)
+            ahead = max((number for number in heavy if number < first_read and plan.prefetches), default=first_read)
             leaving += _in_two_steps(node, Move.START_OFFLOAD, births[node] + 1, Move.FINISH_OFFLOAD, last_read + 1)
             returning += _in_two_steps(node, Move.START_RELOAD, ahead, Move.FINISH_RELOAD, first_read)
         return Schedule(_inserted(forward, leaving), _inserted(backward, returning))

@@ -4,10 +4,10 @@ import functools
 
 import harness
 import memory
+import one_node
 import pytest
 import recipes
 import torch
-import transformers
 from models import GPT, tokens
 from oracle import exhaustive
 from ranks import Pool
@@ -61,9 +61,5 @@ def test_the_longest_sequence_meets_the_budget_and_a_longer_one_does_not():
 @pytest.mark.slow
 @pytest.mark.exhaustive
 def test_llama_3_8b_fits_five_million_tokens_on_eight_cards():
-    sizes = {"vocab_size": 128256, "intermediate_size": 14336, "num_key_value_heads": 8, "use_cache": False}
-    with torch.device("meta"):
-        model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes)).bfloat16()
-    ids = torch.zeros(1, 5_100_000, dtype=torch.int64)
-    found = explain(model, input_ids=ids, labels=ids, world_size=8, options={"memory_budget": "62GiB"}).memory
+    found = one_node.memory(one_node.llama_3_8b(), 5_100_000, memory_budget="62GiB")
     assert found.peak(fsdp=True) < 80 * GIB < found.host

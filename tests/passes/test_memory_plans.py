@@ -35,12 +35,12 @@ def _llama(level, ranks):
         record = check(model, kwargs=collated(tokens(67)), memory_budget=AMPLE, sharded=ranks > 1)
     if level != "half":
         assert_no_wide_activation(record)
-    assert (ops.start_offload in targets(record)) == (level == "offload")
+    assert (ops.start_offload in targets(record)) == bool(LEVELS[level].offloaded)
     assert {len(plan.head_groups) for plan in record.attention} == {4 if LEVELS[level].is_tiled else 1}
 
 
 @pytest.mark.parametrize(
-    ("level", "ranks"), [("offload", 2), slow("half", 2), slow("recompute", 2), slow("tile", 3), slow("offload", 1)]
+    ("level", "ranks"), [("offload", 2), slow("half", 2), slow("recompute", 2), slow("tile", 3), slow("least", 1)]
 )
 def test_a_llama(pool, level, ranks):
     pool.run(ranks, _llama, level, ranks)

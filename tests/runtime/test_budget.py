@@ -5,7 +5,7 @@ import re
 
 import pytest
 from architectures import collated
-from memory_plans import OFFLOAD, TILE, noting_calls, small_tiles
+from memory_plans import LEAST, TILE, noting_calls, small_tiles
 from models import GPT, causal_lm, tokens
 from oracle import assert_close, cp, results, slow
 from ranks import group
@@ -94,7 +94,7 @@ def _by_blocks(budget, is_checkpointed=False):
     with small_tiles():
         steps = [step(program, model, ids)[:6] for _ in range(3)]
     assert all(MARGIN * peak(calls) <= budget for calls in steps)
-    assert {plan for _, plan in steps[0]} <= {TILE, OFFLOAD}
+    assert {plan for _, plan in steps[0]} <= {TILE, LEAST}
     return {plan for _, plan in steps[-1]}
 
 
@@ -114,7 +114,7 @@ def _under_ddp():
     model = DistributedDataParallel(copy.deepcopy(reference), bucket_cap_mb=1, process_group=group())
     program, budget = cp(model, fullgraph=False, memory_budget=10**8), 10**8
     reference(ids, ids)[1].backward()
-    for expected in (OFFLOAD, SAVE):
+    for expected in (LEAST, SAVE):
         model.zero_grad()
         with noting_calls() as calls:
             program(ids, ids)[1].backward()

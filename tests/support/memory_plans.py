@@ -7,8 +7,9 @@ from cp_compile.ir.footprint import PLANS, TILE, MemoryPlan
 from cp_compile.passes.memory import schedule
 from cp_compile.runtime.budget import Ledger
 
-HALF, RECOMPUTE, OFFLOAD = MemoryPlan(0.5), MemoryPlan(1.0), PLANS[-1]
-LEVELS = {"half": HALF, "recompute": RECOMPUTE, "tile": TILE, "offload": OFFLOAD}
+HALF, RECOMPUTE, OFFLOAD = MemoryPlan(0.5), MemoryPlan(1.0), PLANS[-2]
+LEAST = PLANS[-1]
+LEVELS = {"half": HALF, "recompute": RECOMPUTE, "tile": TILE, "offload": OFFLOAD, "least": LEAST}
 AMPLE = "1TiB"
 
 
