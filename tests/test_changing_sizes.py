@@ -29,7 +29,8 @@ def _smaller_last_batch(compiler):
     epoch(model, batches, dict(model.named_parameters()), compiler=compiler)
 
 
-@pytest.mark.parametrize("compiler", ["eager", pytest.param("inductor", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("compiler", ["eager", "inductor"])
 def test_batch_size_and_length_both_change(pool, compiler):
     pool.run(2, _smaller_last_batch, compiler)
 

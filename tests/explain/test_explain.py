@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from models import causal_lm, tokens
-from oracle import cp, qkv, recording
+from oracle import cp, qkv, recording, slow
 from ranks import group
 from test_backend import sorts_the_sequence
 
@@ -42,7 +42,7 @@ def _bytes(strategy):
     ]
 
 
-@pytest.mark.parametrize(("strategy", "ranks"), [("auto", 2), ("hybrid", 4)])
+@pytest.mark.parametrize(("strategy", "ranks"), [("auto", 2), slow("hybrid", 4)])
 def test_byte_counts_are_those_of_a_real_run(pool, strategy, ranks):
     pool.run(ranks, _bytes, strategy)
 

@@ -1,5 +1,6 @@
 """The peak that ``explain`` predicts, beside the memory that real ranks take."""
 
+import copy
 import functools
 
 import harness
@@ -8,18 +9,20 @@ import one_node
 import pytest
 import recipes
 import torch
+from conftest import running
+from memory_plans import noting_calls
 from models import GPT, tokens
 from oracle import exhaustive
-from ranks import Pool
+from torch.distributed.fsdp import fully_shard
 
-from cp_compile import MemoryBudgetError, explain
+from cp_compile import MemoryBudgetError, explain, prepare
 from cp_compile.ir.footprint import SAVE
 
 CPU, GIB = torch.device("cpu"), 1 << 30
 
 
 def _measured(family, has_budget):
-    model, inputs = memory.model_of(family, CPU, num_hidden_layers=2), recipes.batch(2048, CPU, rows=12)
+    model, inputs = memory.model_of(family, CPU, num_hidden_layers=2), recipes.batch(1024, CPU, rows=24)
     budget = memory.memory_of(model, inputs).least_budget() if has_budget else None
     report = memory.memory_of(model, inputs, memory_budget=budget)
     found, peak = memory.measured(memory.holding_outputs(model, memory_budget=budget, kernel="aten"), inputs, CPU)
@@ -29,16 +32,45 @@ def _measured(family, has_budget):
     harness.assert_same(found, recipes.whole_batch(model)(*inputs))
 
 
+@pytest.fixture
+def fresh():
+    """Ranks whose heaps no other test has used."""
+    yield from running(2, "gloo")
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("case", [("Llama", True), exhaustive(("Llama", False)), exhaustive(("Mixtral", True))])
-def test_the_prediction_holds_under_inductor(case):
-    pool = Pool(2)
-    try:
-        pool.run(2, _measured, *case, timeout=600)
-    finally:
-        pool.close()
+def test_the_prediction_holds_under_inductor(fresh, case):
+    fresh.run(2, _measured, *case, timeout=600)
 
 
+def _a_graph_for_each_layer():
+    reference = memory.model_of("Llama", CPU, num_hidden_layers=6)
+    model, budget = copy.deepcopy(reference), 200 << 20
+    for module in (*model.model.layers, model):
+        fully_shard(module)
+    prepare(model, strict=True, kernel="aten", memory_budget=budget)
+    ids, _ = recipes.batch(1024, CPU, rows=24)
+
+    def step():
+        model.zero_grad()
+        model(input_ids=ids, labels=ids).loss.backward()
+
+    with noting_calls() as calls:
+        _, peak = memory.measured(step, (), CPU)
+    assert calls[-2][1].offloaded and peak <= budget, (peak, calls[-2][1])
+    reference(input_ids=ids, labels=ids).loss.backward()
+    harness.assert_same([x.grad.full_tensor() for x in model.parameters()], [x.grad for x in reference.parameters()])
+    print(peak / 2**20, [str(plan) for _, plan in calls])
+
+
+@pytest.mark.slow
+@pytest.mark.exhaustive
+def test_a_step_under_fsdp2_keeps_to_its_budget(fresh):
+    fresh.run(2, _a_graph_for_each_layer, timeout=900)
+
+
+@pytest.mark.slow
 def test_the_longest_sequence_meets_the_budget_and_a_longer_one_does_not():
     with torch.device("meta"):
         model = GPT(width=64, heads=4, layers=1, context=1 << 20)

@@ -12,7 +12,7 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 import torch.nn.functional as F
 from models import GPT, tokens
-from oracle import assert_close, attend, check, cp, qkv, recording
+from oracle import assert_close, attend, check, cp, qkv, recording, slow
 from ranks import group
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
@@ -128,7 +128,7 @@ def _gradient_bytes(wrapper):
     assert sent == [ours, ours, ours + sum(x.nbytes for x in reference.parameters())]
 
 
-@pytest.mark.parametrize("wrapper", ["fsdp", "ddp"])
+@pytest.mark.parametrize("wrapper", [slow("fsdp"), "ddp"])
 def test_the_recipe_reduces_each_gradient_once_and_nothing_while_accumulating(world, wrapper):
     world(_gradient_bytes, wrapper)
 

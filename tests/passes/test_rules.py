@@ -207,9 +207,9 @@ def test_rule_gives_each_rank_its_part(example):
 
 def test_every_rule_has_an_example():
     covered = {key for op, *_ in EXAMPLES for x in [getattr(op, "func", op)] for key in (x, x.overloadpacket)}
-    assert (
-        not {op for op, rule in RULES.items() if rule.follow and not isinstance(op, str)} - covered
-    )  # the names are other libraries' ops
+    covered |= {*ops.OFFLOADS, *ops.RELOADS}  # they come in pairs, and test_memory_plans.py runs them
+    # A rule by name is for another library's op, or for a subgraph.
+    assert not {op for op, rule in RULES.items() if rule.follow and not isinstance(op, str)} - covered
 
 
 def test_an_op_that_writes_to_its_operand_has_no_rule():

@@ -6,7 +6,7 @@ from unittest import mock
 import pytest
 import torch
 from models import GPT, Block, Clipped
-from oracle import assert_close, cp, recording, relative_error, slow
+from oracle import assert_close, cp, recording, relative_error
 from rollouts import assert_shared, compare, rollouts
 from torch import nn
 
@@ -40,7 +40,8 @@ def _read_late():
         assert_shared(measured)
 
 
-@pytest.mark.parametrize("ranks", [2, slow(1)])
+@pytest.mark.slow
+@pytest.mark.parametrize("ranks", [2, 1])
 def test_rows_are_made_when_read_and_new_trees_compile_nothing(pool, ranks):
     pool.run(ranks, _read_late)
 

@@ -80,7 +80,7 @@ def _random(seed):
         assert_shared(compare(compiled, model, [batch]))
 
 
-@pytest.mark.parametrize("seed", [seed if seed in (1, 4) else slow(seed) for seed in range(SEEDS + 1)])
+@pytest.mark.parametrize("seed", [seed if seed == 4 else slow(seed) for seed in range(SEEDS + 1)])
 def test_random_trees(pool, seed):
     pool.run(1 + seed % 4, _random, seed)
 

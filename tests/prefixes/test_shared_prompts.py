@@ -7,7 +7,7 @@ import pytest
 import torch
 from families import language_model
 from models import causal_lm
-from oracle import cp, exhaustive, relative_error, slow
+from oracle import cp, exhaustive, relative_error
 from ranks import group
 from rollouts import assert_shared, compare, rollouts
 from torch.distributed.device_mesh import DeviceMesh
@@ -24,7 +24,8 @@ def _steps(build, options):
         assert_shared(compare(compiled, model, kwargs=batch), 0.65)
 
 
-@pytest.mark.parametrize("ranks", [slow(1), 2])
+@pytest.mark.slow
+@pytest.mark.parametrize("ranks", [1, 2])
 def test_llama(pool, ranks):
     pool.run(ranks, _steps, functools.partial(causal_lm, num_hidden_layers=1), {"dynamic": True})
 

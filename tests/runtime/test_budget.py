@@ -7,7 +7,7 @@ import pytest
 from architectures import collated
 from memory_plans import LEAST, TILE, noting_calls, small_tiles
 from models import GPT, causal_lm, tokens
-from oracle import assert_close, cp, results, slow
+from oracle import assert_close, cp, exhaustive, results
 from ranks import group
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
@@ -58,6 +58,7 @@ def _least_budget():
     return least
 
 
+@pytest.mark.slow
 def test_a_budget_that_cannot_be_met_names_the_least_that_can(pool):
     assert len(set(pool.run(2, _least_budget))) == 1
 
@@ -146,6 +147,7 @@ def _under_fsdp(is_checkpointed):
         assert any(plan.is_tiled for _, plan in calls)
 
 
-@pytest.mark.parametrize("is_checkpointed", [slow(False), slow(True)])
+@pytest.mark.slow
+@pytest.mark.parametrize("is_checkpointed", [exhaustive(False), True])
 def test_under_fsdp2(world, is_checkpointed):
     world(_under_fsdp, is_checkpointed)
