@@ -16,6 +16,7 @@ from cp_compile.passes.memory.schedule import Scheduler, chosen_stretches
 from cp_compile.passes.memory.stretches import Stretches
 from cp_compile.passes.memory.workspace import budgeted_spec
 from cp_compile.passes.nodes import arguments
+from cp_compile.passes.reports import report_fallbacks
 from cp_compile.passes.sharding.boundaries import keep_outputs_sharded
 from cp_compile.passes.sharding.propagate import propagate, sharding_of
 
@@ -54,3 +55,4 @@ def follow_memory_plan(graph: Graph, job: Job) -> None:
         if job.group.size > 1:
             propagate(graph, job)
             keep_outputs_sharded(graph, job)
+            report_fallbacks(graph, job)
