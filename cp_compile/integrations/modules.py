@@ -20,6 +20,7 @@ from cp_compile.integrations.recipe import Recipe
 from cp_compile.ir.layout import MIN_TOKENS_PER_RANK
 from cp_compile.passes.reports import report
 from cp_compile.runtime.packed import take_apart_packed
+from cp_compile.runtime.sharded import shard
 
 #: The training call that is measured. The first two compile.
 _MEASURED_CALL = 3
@@ -60,7 +61,20 @@ class _Call:
                 return self._for_inference(kwargs)(*args, **kwargs)
             self._training_calls += 1
             with self._compiling_within_checkpoints(), self._measured():
-                return self._compiled(*args, **kwargs)
+                return self._compiled(*args, **self._with_sharded_ids(kwargs))
+
+    def _with_sharded_ids(self, kwargs: dict[str, Any]) -> dict[str, Any]:
+        """Around FSDP2's blocks the embedding runs eagerly, and would be whole on every rank, beyond any budget.
+
+        The search for shared prefixes needs it whole, so rows that may share stay as they are.
+        """
+        ids, settings = kwargs.get("input_ids"), self.recipe.settings
+        is_cut = any(isinstance(x, FSDPModule) for x in self._layers)
+        if not (settings.memory_budget and is_cut and type(ids) is Tensor and ids.ndim == 2):
+            return kwargs
+        if (len(ids) > 1 and settings.share_prefixes) or ids.shape[1] < MIN_TOKENS_PER_RANK * self.recipe.cp:
+            return kwargs
+        return kwargs | {"input_ids": shard(ids, 1, mesh=settings.mesh)}
 
     def _for_inference(self, kwargs: dict[str, Any]) -> Callable[..., Any]:
         """``generate`` shards the prompt. Each rank then decodes alone, which beats exchanging at each token."""

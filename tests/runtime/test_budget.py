@@ -4,6 +4,7 @@ import copy
 import re
 
 import pytest
+import torch
 from architectures import collated
 from memory_plans import LEAST, TILE, noting_calls, small_tiles
 from models import GPT, causal_lm, tokens
@@ -136,8 +137,10 @@ def _under_fsdp(is_checkpointed):
     for module in (*model.model.layers, model):
         fully_shard(module)
     cp_compile.prepare(model.train(), compiler="eager", strict=True, memory_budget=budget)
-    for length in (200, 230, 240):
-        batch = collated(tokens(length))
+    embedded = []
+    model.model.embed_tokens.register_forward_hook(torch.compiler.disable(lambda *call: embedded.append(call[-1])))
+    for length in (400, 460, 480):
+        batch = collated(tokens(length, batch=1))
         with small_tiles(), noting_calls() as calls:
             for each in (model, reference):
                 each.zero_grad()
@@ -145,6 +148,7 @@ def _under_fsdp(is_checkpointed):
         actual = {name: x.grad.full_tensor() for name, x in model.named_parameters()}
         assert_close(actual, {name: x.grad for name, x in reference.named_parameters()})
         assert any(plan.is_tiled for _, plan in calls)
+        assert isinstance(embedded.pop(), cp_compile.ShardedTensor)
 
 
 @pytest.mark.slow
