@@ -17,7 +17,7 @@ from torch.fx.proxy import GraphAppendingTracer
 from cp_compile.compat.dynamo import INHERITED_META
 from cp_compile.compat.sizes import ROUNDINGS, apply_sympy
 from cp_compile.compat.tensors import enable_python_dispatcher, fake_mode_of, storage_id
-from cp_compile.ir.sizes import Size, as_sympy, dim_order, same, same_shape
+from cp_compile.ir.sizes import Size, as_sympy, dim_order, inverse_order, same, same_shape
 from cp_compile.passes.nodes import aten, is_tensor, prims, value, values
 
 
@@ -137,8 +137,7 @@ class Builder:
         wide = [dim for dim in order if not same(model.shape[dim], 1)]
         if wide == [dim for dim in dim_order(value(x)) if dim in wide]:
             return x
-        inverse = [order.index(dim) for dim in range(len(order))]
-        return self(aten.permute.default, self.contiguous(self(aten.permute.default, x, order)), inverse)
+        return self(aten.permute.default, self.contiguous(self(aten.permute.default, x, order)), inverse_order(order))
 
     def iota(self, length: Size, device: torch.device) -> Node:
         return self(prims.iota.default, length, start=0, step=1, dtype=torch.int64, device=device, requires_grad=False)

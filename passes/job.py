@@ -64,7 +64,7 @@ class Job:
 
 
 #: Settings that a graph has one of, even if a decorator within it sets them.
-_PER_GRAPH: tuple[str, ...] = (
+_PER_GRAPH = (
     "mesh",
     "outputs",
     "chunk_logits",
@@ -72,8 +72,8 @@ _PER_GRAPH: tuple[str, ...] = (
     "compiler",
     "timeout",
     "gather_timeout",
+    "memory_budget",
 )
-_PER_GRAPH += ("memory_budget",)
 
 
 def settings_for(module: GraphModule, given: Mapping[str, Any]) -> Settings:

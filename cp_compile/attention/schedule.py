@@ -83,6 +83,11 @@ def key_heads(heads: range, problem: Problem) -> range:
     return range(heads.start // group, -(-heads.stop // group)) if heads else range(0)
 
 
+def team_size(strategy: str, ranks: int, ranks_per_node: int) -> int:
+    """Among how many ranks the strategy deals out the heads."""
+    return {"all_to_all": ranks, "hybrid": min(ranks, ranks_per_node)}.get(strategy, 1)
+
+
 def schedule(strategy: str, problem: Problem, balanced: bool = False) -> Schedule:
     """Ranks form teams. A team shares its members' queries and deals out the heads.
 
@@ -90,10 +95,10 @@ def schedule(strategy: str, problem: Problem, balanced: bool = False) -> Schedul
     ``all_to_all``. Under ``queries`` the keys stay and the queries visit them.
     """
     ranks = problem.ranks
-    team_size = {"all_to_all": ranks, "hybrid": problem.ranks_per_node}.get(strategy, 1)
-    team = np.arange(ranks) // team_size
+    size = team_size(strategy, ranks, problem.ranks_per_node)
+    team = np.arange(ranks) // size
     teams = int(team[-1]) + 1
-    members = [range(t * team_size, min((t + 1) * team_size, ranks)) for t in range(teams)]
+    members = [range(t * size, min((t + 1) * size, ranks)) for t in range(teams)]
     heads = [part for each in members for part in _deal(range(problem.heads), len(each))]
 
     if strategy == "queries":
@@ -118,7 +123,7 @@ def schedule(strategy: str, problem: Problem, balanced: bool = False) -> Schedul
         takers, owners = np.nonzero(work_by_owner)
         needed[takers, distance[takers, owners]] = needed[:, 0] = True
         rounds = np.take_along_axis(needed.cumsum(1) - 1, distance, 1)
-    return Schedule(strategy, balanced, team_size > 1, heads, queries, work > 0, rounds, work_by_owner)
+    return Schedule(strategy, balanced, size > 1, heads, queries, work > 0, rounds, work_by_owner)
 
 
 def _deal(items: range, parts: int) -> list[range]:

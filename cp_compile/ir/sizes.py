@@ -65,6 +65,11 @@ def dim_order(x: Tensor) -> list[int]:
     return sorted(range(x.ndim), key=lambda dim: -hint(x.stride(dim)))
 
 
+def inverse_order(order: Sequence[int]) -> list[int]:
+    """The permutation that undoes `order`."""
+    return [order.index(dim) for dim in range(len(order))]
+
+
 def unexpanded(x: Tensor) -> Tensor:
     """A view with size 1 along each dimension that `x` broadcasts."""
     return x[tuple(slice(None if stride else 1) for stride in x.stride())]

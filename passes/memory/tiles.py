@@ -17,7 +17,7 @@ from cp_compile import ops
 from cp_compile.compat.sizes import with_formula
 from cp_compile.ir.layout import Layout, Shard
 from cp_compile.ir.placement import Placement
-from cp_compile.ir.sizes import Size, as_sympy, dim_order, exact_quotient
+from cp_compile.ir.sizes import Size, as_sympy, dim_order, exact_quotient, inverse_order
 from cp_compile.ops.chunked import COUNT, code_of
 from cp_compile.passes.builder import Builder
 from cp_compile.passes.memory.logits import transposed
@@ -51,11 +51,7 @@ class _Writer(ShardBuilder):
 
     def ordered_like(self, x: Node, model: Tensor) -> Node:
         order = dim_order(model)
-        return self(aten.permute.default, self.contiguous(self(aten.permute.default, x, order)), _inverse(order))
-
-
-def _inverse(order: Sequence[int]) -> list[int]:
-    return [order.index(dim) for dim in range(len(order))]
+        return self(aten.permute.default, self.contiguous(self(aten.permute.default, x, order)), inverse_order(order))
 
 
 class TileGraph:
@@ -112,7 +108,7 @@ class TileGraph:
             return self._build.ordered_like(result, fake)
         order = dim_order(fake)
         in_memory = self._build.reshape(result, [fake.shape[dim] for dim in order])
-        return self._build(aten.permute.default, in_memory, _inverse(order))
+        return self._build(aten.permute.default, in_memory, inverse_order(order))
 
     def _factors(self, fake: Tensor, shard: Shard) -> tuple[list[int], Size, Size]:
         """The order of the dimensions in memory, and how many entries lie outside and inside the tokens there."""
@@ -177,7 +173,7 @@ class TileGraph:
         stack = build.reshape(build(aten.permute.default, x, order), [before, self._tokens.length, after])
         shape = self._shape(value(x), shard)
         in_memory = write.reshape(self._input(self._rows, stack), [shape[dim] for dim in order])
-        return write(aten.permute.default, in_memory, _inverse(order))
+        return write(aten.permute.default, in_memory, inverse_order(order))
 
     def _value(self, node: Node) -> Node:
         if node not in self._copies:

@@ -6,6 +6,7 @@ import sympy
 from torch.fx import Node
 
 from cp_compile.attention import ops as attention_ops
+from cp_compile.attention.schedule import team_size
 from cp_compile.ir.sizes import as_sympy, nominal
 from cp_compile.ir.spec import Spec
 from cp_compile.passes.nodes import arguments, value
@@ -21,16 +22,11 @@ def budgeted_spec(node: Node, ranks: int, is_tiled: bool) -> Spec:
     if not (is_tiled and isinstance(heads, int) and isinstance(kv_heads, int)):
         return dataclasses.replace(spec, head_groups=1)
     strategy = "ring" if spec.strategy == "auto" else spec.strategy
-    most = heads // _team(spec, strategy, ranks)
+    most = heads // team_size(strategy, ranks, spec.machine.ranks_per_node)
     counts = [n for n in range(1, most + 1) if heads % n == 0 and max(n, kv_heads) % min(n, kv_heads) == 0]
     enough = min(max(kv_heads, _FEWEST_GROUPS), _MOST_GROUPS)
     groups = next((n for n in counts if n >= enough), max(counts, default=1))
     return dataclasses.replace(spec, strategy=strategy, head_groups=groups)
-
-
-def _team(spec: Spec, strategy: str, ranks: int) -> int:
-    """Among how many ranks the strategy deals out the heads."""
-    return {"all_to_all": ranks, "hybrid": min(ranks, spec.machine.ranks_per_node)}.get(strategy, 1)
 
 
 def attention_workspace(node: Node, q: sympy.Expr, kv: sympy.Expr, ranks: int, is_tiled: bool) -> sympy.Expr:
@@ -39,7 +35,7 @@ def attention_workspace(node: Node, q: sympy.Expr, kv: sympy.Expr, ranks: int, i
     groups, is_backward = spec.head_groups or 1, node.target is attention_ops.attention_backward
     totals = []
     for strategy in ("ring", "all_to_all") if spec.strategy == "auto" else (spec.strategy,):
-        team = _team(spec, strategy, ranks)
+        team = team_size(strategy, ranks, spec.machine.ranks_per_node)
         by_q, by_kv = _copies(strategy, ranks, team, is_backward)
         if groups > 1:  # a group's own results, and the next group's first message at both ends
             by_q, by_kv = by_q + 1 + 2 * (team > 1) * (1 + 2 * is_backward), by_kv + is_backward + 2 * (ranks > 1)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from torch import Tensor
 from torch.fx import Node
 
-from cp_compile.ir.sizes import Size, nominal
+from cp_compile.ir.sizes import Size, inverse_order, nominal
 from cp_compile.passes.builder import Builder
 from cp_compile.passes.nodes import aten, value
 from cp_compile.passes.prefixes.axes import Axes
@@ -56,5 +56,5 @@ def restored(build: Builder, matrix: Node, like: Tensor, axes: Axes, rows: Size,
     """The inverse of `by_token`."""
     sizes, order = _layout(like, axes, rows, length)
     moved = build.reshape(matrix, [sizes[i] for i in order])
-    factored = build(aten.permute.default, moved, [order.index(i) for i in range(len(order))])
+    factored = build(aten.permute.default, moved, inverse_order(order))
     return build.reshape(factored, resized(like, axes, rows, length))
