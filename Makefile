@@ -3,8 +3,9 @@ VENV ?= .venv
 GPUS := $(shell nvidia-smi -L 2>/dev/null | wc -l)
 RANKS ?= 2
 SMOKE := not exhaustive
+OLDER_PYTHON ?= 3.14
 GPU_WORKERS ?= 10
-GPU_TESTS := tests/test_gpu.py $(addprefix tests/kernels/test_,copies.py triton_kernels.py matmul_kernel.py)
+GPU_TESTS := tests/test_gpu_models.py tests/test_gpu.py $(addprefix tests/kernels/test_,copies.py triton_kernels.py matmul_kernel.py)
 PYTHON := $(VENV)/bin/python
 LAUNCH := $(PYTHON) -m torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc-per-node $(RANKS)
 export GLOO_SOCKET_IFNAME ?= $(if $(filter Darwin,$(shell uname)),lo0,lo)
@@ -51,11 +52,11 @@ bench: $(VENV)/installed $(VENV)/peers
 $(VENV)/peers: | $(VENV)/installed
 	DS_BUILD_OPS=0 $(PYTHON) -m pip install --target $@ --no-deps deepspeed einops hjson msgpack ninja py-cpuinfo
 
-# Older versions of torch, each in an environment of its own.
-smoke: smoke-2.11 smoke-2.13
+# Older versions of torch, each in an environment of its own. They have no build for Python 3.15.
+smoke: smoke-2.11 smoke-2.14
 
 smoke-%: $(VENV)/installed
-	$(PYTHON) -m uv venv --quiet --allow-existing $(VENV)/torch-$*
+	$(PYTHON) -m uv venv --quiet --allow-existing --python $(OLDER_PYTHON) $(VENV)/torch-$*
 	$(PYTHON) -m uv pip install --quiet --python $(VENV)/torch-$* --editable . 'torch==$*.*' 'numpy<2.4' pytest transformers
 	$(VENV)/torch-$*/bin/python -m pytest -m '$(SMOKE)' tests/compat tests/test_smoke.py tests/test_forced_paths.py
 

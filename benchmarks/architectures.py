@@ -2,12 +2,11 @@
 
 import functools
 
-import tokenizers
 import torch
 import transformers
 from diffusion_models import TRANSFORMERS
+from text_batches import VOCABULARY, collated, ids, language
 
-VOCABULARY = 96
 TEXT = {
     "vocab_size": VOCABULARY,
     "hidden_size": 32,
@@ -30,23 +29,6 @@ BART = TWO_STACKS | {
     for side in ("encoder", "decoder")
     for name, n in (("layers", 1), ("attention_heads", 4), ("ffn_dim", 48))
 }
-
-
-def ids(rows, length):
-    return torch.randint(4, VOCABULARY, (rows, length))
-
-
-def collated(tokens):
-    """Rows of different lengths, padded and labelled by transformers' own collator."""
-    vocabulary = tokenizers.Tokenizer(tokenizers.models.WordLevel({"pad": 0}, "pad"))
-    collate = transformers.DataCollatorForLanguageModeling(
-        transformers.PreTrainedTokenizerFast(tokenizer_object=vocabulary, pad_token="pad"), mlm=False
-    )
-    return dict(collate([{"input_ids": row[: len(row) - 13 * i].tolist()} for i, row in enumerate(tokens)]))
-
-
-def language(rows, length):
-    return collated(ids(rows, length))
 
 
 def translation(rows, length):

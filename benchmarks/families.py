@@ -6,7 +6,7 @@ import re
 
 import torch
 import transformers
-from architectures import VOCABULARY, collated, ids, language
+from text_batches import VOCABULARY, collated, ids, language
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 WIDTH, HEADS, PICTURE, VIDEO = 64, 4, 3, 2

@@ -5,12 +5,12 @@ import functools
 import pytest
 import torch
 import transformers
-from architectures import ids
 from diffusion_models import TRANSFORMERS, VAES
 from epochs import epoch
 from families import language_model, vision_language_model
 from oracle import assert_close, cp, exhaustive, recording, relative_error, results
 from ranks import group
+from text_batches import ids
 
 import cp_compile
 

@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from cp_compile.comm import transfer
-from cp_compile.comm.state import GroupState, Part, backends_of, process_state, state_of
+from cp_compile.comm.state import GroupState, backends_of, process_state, state_of
 from cp_compile.comm.transfer import Download
 from cp_compile.comm.watchdog import Watchdog, polling
 from cp_compile.compat.distributed import resolve_process_group
@@ -42,7 +42,7 @@ class Group:
     def state(self) -> GroupState:
         return state_of(resolve_process_group(self.name))
 
-    def part(self, kind: type[Part]) -> Part:
+    def part[Part](self, kind: type[Part]) -> Part:
         """See `State.part`. A single process has no group, and keeps them for itself."""
         return (self.state if self.name else process_state).part(kind)
 

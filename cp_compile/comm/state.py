@@ -6,7 +6,7 @@ import threading
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 import torch.distributed as dist
 from torch.utils.weak import WeakIdKeyDictionary
@@ -16,8 +16,6 @@ from cp_compile.comm.heartbeat import Heartbeat, start_listening
 from cp_compile.comm.watchdog import Watchdog
 from cp_compile.compat.distributed import gloo_group, timeout_of
 from cp_compile.errors import RankFailureError
-
-Part = TypeVar("Part")
 
 
 def backends_of(group: dist.ProcessGroup) -> dict[str, str]:
@@ -38,7 +36,7 @@ class State:
     def __init__(self) -> None:
         self._parts: dict[type, Any] = {}
 
-    def part(self, kind: type[Part]) -> Part:
+    def part[Part](self, kind: type[Part]) -> Part:
         """What a layer above keeps here, such as its plans. It is made on first use."""
         if kind not in self._parts:
             self._parts[kind] = kind()

@@ -6,7 +6,7 @@ A graph then gives each rank P times its own share, so that the mean over the gr
 import functools
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -20,8 +20,6 @@ from cp_compile.comm.state import world_state
 from cp_compile.compat.autograd import accumulates_all_gradients, backward_task
 from cp_compile.compat.data_parallel import active_ddp, ddp_parameters, fsdp_parameters, fsdp_unsharded
 from cp_compile.compat.tensors import local_part
-
-Model = TypeVar("Model", bound=nn.Module)
 
 
 class Wrappers:
@@ -76,7 +74,7 @@ class _DDP(_Wrapper):
         return super().note_backward() and (not self._syncs or self._spent_on == backward_task())
 
 
-def reduce_once(model: Model) -> Model:
+def reduce_once[Model: nn.Module](model: Model) -> Model:
     """Call it on a model that is wrapped in DDP or ``fully_shard``, over ranks that include each group's."""
     found, wrapper_over = False, functools.cache(_Wrapper)
     for module in model.modules():

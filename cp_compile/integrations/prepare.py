@@ -1,17 +1,15 @@
 """``prepare``: makes a module, a trainer or an ``Accelerator`` context-parallel."""
 
 import sys
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 
 from cp_compile.integrations.modules import compile_in_place
 from cp_compile.integrations.recipe import Recipe
 
-Target = TypeVar("Target")
 
-
-def prepare(target: Target, cp: int | None = None, **options: Any) -> Target:
+def prepare[Target](target: Target, cp: int | None = None, **options: Any) -> Target:
     """Change `target` in place, and return it. Call it on every rank.
 
     Each `cp` neighbouring ranks, by default all, then act as one device. `options` are those of the backend,

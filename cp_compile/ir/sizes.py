@@ -1,7 +1,7 @@
 """Compares sizes that may be symbolic, without adding guards."""
 
 from collections.abc import Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 import sympy
 import torch
@@ -11,7 +11,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from cp_compile.compat.sizes import hint
 
 #: An int at run time; an int or a SymInt while compiling.
-Size: TypeAlias = Any
+type Size = Any
 NOMINAL_LENGTH = 4096
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple, TypeGuard, TypeVar
+from typing import Any, NamedTuple, TypeGuard
 
 import torch
 from torch import Tensor
@@ -25,7 +25,6 @@ from cp_compile.runtime.contents import AnyContents, Contents, Lineage, ViewCont
 from cp_compile.runtime.lazy import LazyTensor, full_view, untraced
 
 aten = torch.ops.aten
-Tree = TypeVar("Tree")
 _GATHERED_ALONE = (
     "used a sharded output as a full tensor, and not all ranks did the same. Call cp_compile.full(output) on every "
     "rank first, or set outputs='full'. If the other ranks are only slow, raise gather_timeout."
@@ -318,7 +317,7 @@ def shard(x: Tensor, dim: int, mesh: Any = None) -> ShardedTensor:
     return _Shard.apply(x, Contents(x, BoundaryShard(dim % x.ndim), group, identity, settings.gather_timeout))
 
 
-def full(tree: Tree) -> Tree:
+def full[Tree](tree: Tree) -> Tree:
     """`tree` with a plain, full tensor for each `ShardedTensor`. Call it on every rank."""
 
     def gathered(x: LazyTensor) -> Tensor:

@@ -7,7 +7,7 @@ import enum
 import itertools
 import math
 from collections.abc import Collection, Iterable, Sequence
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import torch
 from torch.fx import Node
@@ -53,7 +53,7 @@ class Transfer(NamedTuple):
     node: Node
 
 
-Step: TypeAlias = Node | Tiled | Transfer
+type Step = Node | Tiled | Transfer
 
 
 class Schedule(NamedTuple):

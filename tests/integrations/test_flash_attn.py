@@ -5,9 +5,10 @@ from unittest import mock
 import pytest
 import torch
 import transformers
-from architectures import GROUPED, collated, ids
+from architectures import GROUPED
 from oracle import assert_close, check, cp, exhaustive, recording, results, slow
 from other_kernels import FlashAttention2, FlashAttention3, FlashAttention4, load
+from text_batches import collated, ids
 from transformers import modeling_flash_attention_utils as utils
 
 import cp_compile

@@ -4,9 +4,10 @@ from unittest import mock
 
 import pytest
 import torch
-from architectures import GROUPED, language
+from architectures import GROUPED
 from interpreted import kernels_of
 from oracle import assert_close, attend, check, cp, results
+from text_batches import language
 
 import cp_compile
 

@@ -5,12 +5,13 @@ import functools
 import pytest
 import torch
 import torch.nn.functional as F
-from architectures import ARCHITECTURES, collated
+from architectures import ARCHITECTURES
 from memory_plans import AMPLE, HALF, LEVELS, OFFLOAD, TILE, following
 from models import GPT, Block, causal_lm, tokens
 from oracle import assert_as_exact, assert_close, attend, check, cp, exhaustive, qkv, recording, results, slow
 from programs import mask_data, masked_attention
 from rollouts import assert_shared, compare, rollouts
+from text_batches import collated
 from torch import nn
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 

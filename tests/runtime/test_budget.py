@@ -5,11 +5,11 @@ import re
 
 import pytest
 import torch
-from architectures import collated
 from memory_plans import LEAST, TILE, noting_calls, small_tiles
 from models import GPT, causal_lm, tokens
 from oracle import assert_close, cp, exhaustive, results
 from ranks import group
+from text_batches import collated
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
