@@ -17,7 +17,6 @@ from cp_compile.comm.mesh import find_group
 from cp_compile.comm.state import start_heartbeat
 from cp_compile.compat.autograd import in_backward
 from cp_compile.compat.dynamo import is_compiling_autograd, recompile_unless, replace_default
-from cp_compile.compat.tensors import is_fake
 from cp_compile.integrations import averaging
 from cp_compile.kernels.choice import sdpa_backends
 from cp_compile.options import resolve, split_options
@@ -65,10 +64,10 @@ def backend(
     _add_guards(ours, job.device)
 
     pipeline.run_before_autograd(job)
-    # DDP cuts a graph into pieces, and shows each the fake outputs of the last. A real one may be sharded, or packed.
-    is_piece = any(isinstance(x, torch.Tensor) and is_fake(x) for x in inputs)
+    is_piece = job.is_piece  # whose real inputs may be sharded, or packed
     with_budget = plan_memory(job, is_piece)
-    may_share = settings.share_prefixes and (is_piece or any(map(packing_of, inputs)) or find_source(job) is not None)
+    may_share = settings.share_prefixes and not job.convention.caches
+    may_share = may_share and (is_piece or any(map(packing_of, inputs)) or find_source(job) is not None)
     search = Search(job) if may_share else None
     finish = functools.partial(_finish, inductors_options=theirs, is_piece=is_piece)
     return with_budget(SharingGraph(finish(job), job.convention, search, finish) if search else finish(job))

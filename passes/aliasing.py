@@ -7,7 +7,10 @@ from torch.fx import Graph, Node
 
 from cp_compile.compat.dynamo import data_attribute
 from cp_compile.compat.tensors import is_foreign_subclass, storage_id, view_base, write_count
-from cp_compile.passes.nodes import is_tensor, outputs_of, value
+from cp_compile.passes.nodes import is_tensor, name_of, outputs_of, tensor_operands, value
+
+_READERS: tuple[str, ...] = ("getitem", "expand", "expand_as", "reshape", "view", "flatten", "transpose", "permute")
+_READERS += ("squeeze", "unsqueeze", "contiguous", "clone", "repeat_interleave", "size", "sym_size")
 
 
 def has_hidden_writes(node: Node) -> bool:
@@ -19,6 +22,27 @@ def has_hidden_writes(node: Node) -> bool:
 def is_pristine(node: Node) -> bool:
     """Whether nothing in a Dynamo graph writes to the node's storage."""
     return write_count(value(node)) == 0 and not has_hidden_writes(node)
+
+
+def is_unchanged_between(node: Node, start: Node, stop: Node) -> bool:
+    """Whether nothing writes to the node's storage between two others. Any op but a few known readers might."""
+    if is_pristine(node):
+        return True
+    users = []
+    while (start := start.next) is not stop:
+        users += [start] if storage_of(node) in map(storage_of, tensor_operands(start)) else []
+    return not has_hidden_writes(node) and all(name_of(x) in _READERS and "out" not in x.kwargs for x in users)
+
+
+def is_inference(graph: Graph) -> bool:
+    return not any(value(x).requires_grad for x in graph.nodes if is_tensor(x) and x.op != "placeholder")
+
+
+def can_stay_sharded(written: Node) -> bool:
+    """Whether a graph can write to this rank's shard of an input. No output may view it, and autograd not need it."""
+    returned = {storage_of(node) for node in outputs_of(written.graph) if is_tensor(node)}
+    is_seen = storage_of(written) in returned or has_hidden_writes(written)
+    return not (is_seen or value(written).requires_grad) and is_inference(written.graph)
 
 
 def storage_of(node: Node) -> int:

@@ -21,7 +21,7 @@ def hash_program(graph: Graph, job: Job) -> None:
     names |= {x: str(number) for number, x in enumerate([x for x in nodes if x not in names])}
     calls = []
     for node in nodes:
-        args = node.args[:-1] if node.target is ops.from_local else node.args  # without the rank
+        args = node.args[:-1] if node.target in (ops.from_local, ops.to_local) else node.args  # without the rank
         if node.op != "placeholder":
             calls.append((name_of(node), torch.fx.map_arg((args, node.kwargs), names.get)))
     text = re.sub(r"index=\d+|cuda:\d+|0x[0-9a-f]+", "", repr(calls))

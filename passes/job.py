@@ -5,11 +5,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from torch import Tensor
 from torch.fx import GraphModule, Node
 
 from cp_compile import options
 from cp_compile.comm.group import Group
-from cp_compile.compat.tensors import pytree
+from cp_compile.compat.tensors import is_fake, pytree
 from cp_compile.ir.convention import BoundaryShard, CallingConvention
 from cp_compile.ir.footprint import Footprint, MemoryPlan
 from cp_compile.ir.regions import options_at
@@ -46,6 +47,8 @@ class Job:
     #: The outputs that need a gradient, and those that leave as shards.
     trained_outputs: set[int] = field(default_factory=set)
     sharded_outputs: dict[int, BoundaryShard] = field(default_factory=dict)
+    #: The inputs that the graph shards, each with the dimension.
+    input_axes: dict[int, int] = field(default_factory=dict)
     #: The same on all ranks that run the same program.
     program: int = 0
     flops: Flops | None = None
@@ -56,6 +59,8 @@ class Job:
 
     def __post_init__(self) -> None:
         self.device = device_of(self.module.graph)
+        #: DDP cuts a graph into pieces, and shows each the fake outputs of the last.
+        self.is_piece = any(isinstance(x, Tensor) and is_fake(x) for x in self.inputs)
         self.convention = CallingConvention(len(pytree.tree_leaves(self.module.graph.output_node().args)))
         self.sharding = Sharding(self.group)
 

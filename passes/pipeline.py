@@ -7,7 +7,9 @@ from typing import NamedTuple
 from torch.fx import Graph
 
 from cp_compile.compat.dynamo import allow_guards_on_marked_sizes, detach_graph, log_graph
-from cp_compile.passes import aot
+from cp_compile.passes import aot, first_trace
+from cp_compile.passes.caches.growing import take_out_caches
+from cp_compile.passes.caches.written import find_plain_caches
 from cp_compile.passes.capture import capture
 from cp_compile.passes.capture.backends import note_sdpa_backends
 from cp_compile.passes.communication.gradients import defer_sums, overlap_sums, sink_readers
@@ -27,10 +29,15 @@ from cp_compile.passes.memory.heads import hoist_slices, postpone_logits
 from cp_compile.passes.memory.selection import fold_batches, tile_selections
 from cp_compile.passes.nodes import all_nodes, name_of
 from cp_compile.passes.prefixes.packing import pack_prefixes
-from cp_compile.passes.reports import report_fallbacks, report_skipped_attention, warn_if_sharding_stops
+from cp_compile.passes.reports import (
+    report_fallbacks,
+    report_known_fallbacks,
+    report_skipped_attention,
+    warn_if_sharding_stops,
+)
 from cp_compile.passes.sharding.boundaries import classify_outputs, keep_outputs_sharded, probed_outputs, return_shards
 from cp_compile.passes.sharding.canonical import canonicalize
-from cp_compile.passes.sharding.learning import apply_learned_axes, teach_axes
+from cp_compile.passes.sharding.learning import apply_learned_axes, find_input_axes, teach_axes
 from cp_compile.passes.sharding.naming import name_sequence
 from cp_compile.passes.sharding.partition import partition
 from cp_compile.passes.sharding.propagate import propagate
@@ -48,10 +55,14 @@ class Pass(NamedTuple):
 
 
 def find_sharded_outputs(_: Graph, job: Job) -> None:
-    """A first trace, forward only. It also reports fallbacks when Inductor's caches are warm."""
+    """A first trace, forward only. It also finds the fallbacks to report when Inductor's caches are warm."""
+
+    def trace() -> None:
+        with probed_outputs(job.module, forward_only=True):
+            aot.inspect(job.module, job.inputs, lambda joint: run_after_autograd(joint, job, until=report_fallbacks))
+
     allow_guards_on_marked_sizes()
-    with probed_outputs(job.module, forward_only=True):
-        aot.inspect(job.module, job.inputs, lambda joint: run_after_autograd(joint, job, until=report_fallbacks))
+    first_trace.recall(job, trace)
 
 
 def find_footprints(_: Graph, job: Job) -> None:
@@ -95,6 +106,8 @@ PASSES = [
     Pass(DYNAMO, report_skipped_attention, _is_real_and_has_peers),
     Pass(DYNAMO, capture),
     Pass(DYNAMO, return_input_views, _has_peers),
+    Pass(DYNAMO, take_out_caches, _has_peers),
+    Pass(DYNAMO, find_plain_caches, _has_peers),
     Pass(DYNAMO, take_inputs),
     Pass(DYNAMO, name_sequence, _has_peers),
     Pass(DYNAMO, apply_learned_axes, _is_real_and_has_peers),
@@ -105,6 +118,8 @@ PASSES = [
     Pass(DYNAMO, return_formulas),
     Pass(DYNAMO, hash_program, _is_parallel),
     Pass(DYNAMO, find_sharded_outputs, _is_parallel),
+    Pass(DYNAMO, report_known_fallbacks, _is_parallel),
+    Pass(DYNAMO, teach_axes, _is_parallel),
     Pass(DYNAMO, return_shards, _is_parallel),
     Pass(DYNAMO, warn_if_sharding_stops, _has_peers),
     Pass(DYNAMO, find_footprints, _has_budget),
@@ -118,7 +133,7 @@ PASSES = [
     Pass(JOINT, index_random_numbers, _may_be_cut),
     Pass(JOINT, propagate, _has_peers),
     Pass(JOINT, keep_outputs_sharded, _has_peers),
-    Pass(JOINT, teach_axes, _is_real_and_has_peers),
+    Pass(JOINT, find_input_axes, _is_real_and_has_peers),
     Pass(JOINT, count_flops),
     Pass(JOINT, report_fallbacks, _has_peers),
     Pass(JOINT, estimate_footprints, lambda job: job.is_dry_run or (_has_budget(job) and not job.memory_plan)),

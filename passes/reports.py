@@ -36,6 +36,10 @@ def report(message: str, is_strict: bool, key: str | None = None) -> None:
 
 def report_fallbacks(graph: Graph, job: Job) -> None:
     job.fallbacks = find_fallbacks(graph, job.sharding)
+    report_known_fallbacks(graph, job)
+
+
+def report_known_fallbacks(_: Graph, job: Job) -> None:
     for fallback in job.fallbacks if not job.is_dry_run else ():
         message = (
             f"{fallback.op} at {fallback.source} has no sharding rule along the sequence, "

@@ -40,7 +40,7 @@ def _families(graph: Graph) -> list[tuple[Node, Family]]:
     by_storage: dict[int, Family] = collections.defaultdict(dict)
     for number, node in enumerate(outputs_of(graph)):
         if is_tensor(node) and value(node).layout == torch.strided and not is_foreign_subclass(value(node)):
-            by_storage[storage_of(node)][number] = _view_chain(node)
+            by_storage[storage_of(node)][number] = view_chain(node)
     found = []
     for family in by_storage.values():
         base, *others = {chain[0] for chain in family.values()}
@@ -52,11 +52,14 @@ def _leave_to_eager_code(graph: Graph, job: Job, family: Family, base: int, is_o
     with Builder(graph).before(graph.output_node()) as build:
         for number, (_, *views) in family.items():
             set_output(graph, number, build(aten.empty.memory_format, [0], device=job.device))
-            ops = [UnaryOp(x.target, x.args[1:], dict(x.kwargs)) for x in views]
-            job.convention.views[number] = ViewOutput(base, is_of_input, ops)
+            job.convention.views[number] = ViewOutput(base, is_of_input, view_ops(views))
 
 
-def _view_chain(node: Node) -> list[Node]:
+def view_ops(views: list[Node]) -> list[UnaryOp]:
+    return [UnaryOp(x.target, x.args[1:], dict(x.kwargs)) for x in views]
+
+
+def view_chain(node: Node) -> list[Node]:
     """`node` last, after those from which it follows by view ops with constant arguments."""
     source: Any = node.args[0] if node.args else None
     is_torchs = node.op == "call_method" or node.target in (getattr, operator.getitem) or is_torch_function(node.target)
@@ -65,4 +68,4 @@ def _view_chain(node: Node) -> list[Node]:
     if is_transformed(value(source)) or value(source).layout != torch.strided or is_foreign_subclass(value(source)):
         return [node]
     is_view = storage_of(source) == storage_of(node) and value(source).requires_grad == value(node).requires_grad
-    return [*_view_chain(source), node] if is_view else [node]
+    return [*view_chain(source), node] if is_view else [node]

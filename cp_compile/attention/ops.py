@@ -123,7 +123,7 @@ def _forward(*args: Any, is_replayed: bool = False) -> tuple[Tensor, ...]:
     return out, lse, torch.zeros_like(lse) if level is None else level, new_token(out)
 
 
-def _fake_forward(q: Tensor, k: Tensor, v: Tensor, *_: Any) -> tuple[Tensor, ...]:
+def fake_forward(q: Tensor, k: Tensor, v: Tensor, *_: Any) -> tuple[Tensor, ...]:
     lse = q.new_empty(q.shape[:3], dtype=statistics_dtype(q.dtype))
     return tokens_major(q.shape, Field.of(v), q.device), lse, torch.empty_like(lse), new_token(q)
 
@@ -148,7 +148,7 @@ def _fake_backward(q: Tensor, k: Tensor, v: Tensor, operands: list[Tensor], *arg
 attention = define(
     f"attention({_CALL}, {_PLACE}) -> (Tensor, Tensor, Tensor, Tensor)",
     _forward,
-    _fake_forward,
+    fake_forward,
     functools.partial(_forward, is_replayed=True),
 )
 #: Returns the gradients of q, k, v and the wanted operands, and a token.

@@ -149,6 +149,17 @@ def is_module_state(placeholder: torch.fx.Node) -> bool:
     return bool(static) or is_parameter(placeholder)
 
 
+def is_buffer(placeholder: torch.fx.Node) -> bool:
+    return "._buffers[" in source_name(placeholder)
+
+
+def assume_static_address(placeholder: torch.fx.Node) -> None:
+    """CUDA graphs then write to the input where it is, and are recorded again if it moves."""
+    placeholder.meta["tensor_dict"] = placeholder.meta.get("tensor_dict", {}) | {
+        "_dynamo_static_input_type": "unguarded"
+    }
+
+
 def is_parameter(placeholder: torch.fx.Node) -> bool:
     return isinstance(placeholder.meta.get("example_value"), torch.nn.Parameter)
 

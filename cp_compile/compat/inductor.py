@@ -7,16 +7,22 @@ from typing import Any
 import torch
 from torch._dynamo.source import ConstantSource
 from torch._inductor import config as inductor_config
+from torch._inductor.codecache import write_atomic
 from torch._inductor.compile_fx import compile_fx
 from torch._inductor.custom_graph_pass import CustomGraphPass
 from torch._inductor.decomposition import select_decomp_table
+from torch._inductor.runtime.cache_dir_utils import cache_dir
 from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 
 from cp_compile.compat.tensors import OpOverload, real_tensors
 
-__all__ = ["CustomGraphPass", "compile_fx", "inductor_config", "select_decomp_table"]
+__all__ = ["CustomGraphPass", "cache_dir", "compile_fx", "inductor_config", "select_decomp_table", "write_atomic"]
+
+
+def is_caching() -> bool:
+    return inductor_config.fx_graph_cache and not inductor_config.force_disable_caches
 
 
 def inductor_options(mode: str | None, options: dict[str, Any]) -> dict[str, Any]:

@@ -1,11 +1,12 @@
 """Symbolic sizes."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import sympy
 import torch
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils._sympy.functions import CeilToInt, FloorToInt, RoundToInt, TruncToInt
 from torch.utils._sympy.interp import _run_sympy_handler
 from torch.utils._sympy.reference import PythonReferenceAnalysis
@@ -41,3 +42,15 @@ def apply_sympy(expression: sympy.Expr, operands: list[Any]) -> Any:
 def with_formula(size: torch.SymInt, formula: sympy.Expr) -> Any:
     """Another size of the same shape environment."""
     return size.node.shape_env.create_symintnode(formula, hint=None)
+
+
+def guards_on(sizes: Sequence[torch.SymInt]) -> str:
+    """All that has been assumed of these inputs of a graph, as text."""
+    known = [x for x in sizes if x.node.hint is not None]
+    env: Any = known and known[0].node.shape_env
+    return (env and env.produce_guards_expression(sizes, guards=env.get_pruned_guards(known))) or "True"
+
+
+def guards_hold(guards: str, sizes: Sequence[Any]) -> bool:
+    """Symbolic `sizes` are assumed to meet them from then on."""
+    return bool(ShapeEnv().evaluate_guards_expression(guards, sizes))

@@ -66,6 +66,18 @@ def storage_id(x: Tensor) -> int:
     return x.untyped_storage()._cdata
 
 
+def is_sole_owner(x: Tensor) -> bool:
+    """Whether no other tensor shares its storage."""
+    return torch._C._storage_Use_Count(storage_id(x)) == 2  # the other is the storage's Python object
+
+
+def swap(x: Tensor, other: Tensor) -> None:
+    """Each becomes the other. Torch's own refuses a tensor with weak references, which Dynamo keeps to every input."""
+    x.__class__, other.__class__ = other.__class__, x.__class__
+    vars(x).update(vars(other))
+    torch._C._swap_tensor_impl(x, other)  # type: ignore[attr-defined]
+
+
 def is_wrapper(x: Tensor) -> bool:
     return hasattr(x, "__tensor_flatten__")
 
@@ -102,6 +114,7 @@ def decompositions() -> dict[Any, Callable[..., Any]]:
     """Into ATen's core ops."""
     aten = torch.ops.aten
     more = [aten._softmax, aten._log_softmax, aten.native_layer_norm, aten.native_layer_norm_backward]
+    more += [aten.index_select, aten.index_copy]
     return {**torch._decomp.core_aten_decompositions(), **torch._decomp.get_decompositions(more)}
 
 

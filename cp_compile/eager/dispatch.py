@@ -31,7 +31,6 @@ from cp_compile.eager.special_cases import SPECIAL_CASES
 from cp_compile.errors import users_line
 from cp_compile.ir.layout import Shard
 from cp_compile.ir.placement import Partial, Placement
-from cp_compile.ir.sizes import dim_order
 from cp_compile.passes.nodes import aten, packet, value
 from cp_compile.passes.reports import warn_once
 from cp_compile.runtime.activity import activity
@@ -242,10 +241,7 @@ def _write(op: Any, args: Any, kwargs: Any) -> Any:
     new = result._local_under(target._shard(), contents.timeout)
     if contents.has_gathered_view or not root._is_sharded():  # computing the result took a gather
         return NotImplemented
-    if not contents.is_writable:
-        with root._own_mode():
-            own = torch.empty_permuted(contents.data.shape, dim_order(root), dtype=root.dtype, device=root.device)
-        contents.data, contents.is_writable = own.copy_(contents.data), True
+    root._writable_data()
     target._contents.data.copy_(new)
     if not root.is_inference():
         torch.autograd.graph.increment_version(contents.data)  # a graph may have saved it since

@@ -20,7 +20,7 @@ from cp_compile.integrations.recipe import Recipe
 from cp_compile.ir.layout import MIN_TOKENS_PER_RANK
 from cp_compile.passes.reports import report
 from cp_compile.runtime.packed import take_apart_packed
-from cp_compile.runtime.sharded import shard
+from cp_compile.runtime.sharded import ShardedTensor, shard
 
 #: The training call that is measured. The first two compile.
 _MEASURED_CALL = 3
@@ -46,7 +46,8 @@ def compile_in_place(module: nn.Module, recipe: Recipe) -> None:
 class _Call:
     def __init__(self, module: nn.Module, recipe: Recipe) -> None:
         self.recipe, self._eager, self._training_calls = recipe, plain_call(module), 0
-        self._compiled, self._prefill = recipe.compile(self._eager), recipe.compile(self._eager, outputs="full")
+        self._compiled, self._decode = recipe.compile(self._eager), recipe.compile(self._eager, outputs="sharded")
+        self._prefill = recipe.without_cuda_graphs().compile(self._eager, outputs=recipe.caches)
         self._layers = [x for x in module.modules() if hasattr(x, "gradient_checkpointing")]
         self._embeddings = [x for x in module.modules() if isinstance(x, nn.Embedding)]
         self._layer_call = recipe.compile(_call)
@@ -77,12 +78,14 @@ class _Call:
         return kwargs | {"input_ids": shard(ids, 1, mesh=settings.mesh)}
 
     def _for_inference(self, kwargs: dict[str, Any]) -> Callable[..., Any]:
-        """``generate`` shards the prompt. Each rank then decodes alone, which beats exchanging at each token."""
-        has_cache = any(hasattr(x, "get_seq_length") for x in kwargs.values())
+        """``generate`` shards the prompt. A cache that this has left whole is read by each rank alone."""
+        caches = [x for x in kwargs.values() if hasattr(x, "get_seq_length")]
         lengths = [kwargs[name].shape[1] for name in _NEW_TOKENS if kwargs.get(name) is not None]
-        if not (has_cache and lengths) or self.recipe.settings.outputs == "sharded":
+        if not (caches and lengths):
             return self._compiled
-        return self._prefill if lengths[0] >= MIN_TOKENS_PER_RANK * self.recipe.cp else self._eager
+        if lengths[0] >= MIN_TOKENS_PER_RANK * self.recipe.cp:
+            return self._prefill
+        return self._decode if _holds_shards(caches) else self._eager
 
     @contextlib.contextmanager
     def _compiling_within_checkpoints(self) -> Iterator[None]:
@@ -107,6 +110,15 @@ class _Call:
             lines = "; ".join(found.flops.describe_lines(3))
             message = f"only {found.sharded_share:.0%} of a forward pass was sharded. Every rank ran {lines}."
             report(message, self.recipe.settings.strict, key="a measured pass")
+
+
+def _holds_shards(x: Any) -> bool:
+    """Of a cache, or of one of its parts."""
+    if hasattr(x, "get_seq_length"):
+        return _holds_shards(list(vars(x).values()))
+    if isinstance(x, list | tuple):
+        return any(map(_holds_shards, x))
+    return isinstance(x, ShardedTensor) and not x._contents.is_materialized
 
 
 def _is_hidden_from_dynamo(layer: nn.Module) -> bool:

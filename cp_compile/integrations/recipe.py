@@ -31,6 +31,7 @@ class Recipe:
     options: dict[str, Any]
     arguments: dict[str, Any]  # the others of ``torch.compile``
     outputs: str = "auto"  # unless the user sets another
+    caches: str = "sharded"  # the same for the outputs of a prompt in ``generate``
 
     @staticmethod
     def of(cp: int | None, options: dict[str, Any]) -> Recipe:
@@ -65,8 +66,15 @@ class Recipe:
         return resolve(split_options(None, self.options)[0])
 
     def with_sharded_outputs(self) -> Recipe:
-        """For a library that makes every use of an output on all ranks."""
-        return dataclasses.replace(self, outputs="sharded")
+        """For a library that makes every use of an output on all ranks.
+
+        It generates between training steps, in batches of ever new sizes, so each rank decodes alone, with no compile.
+        """
+        return dataclasses.replace(self, outputs="sharded", caches="full")
+
+    def without_cuda_graphs(self) -> Recipe:
+        """For a call whose outputs must outlast the next one."""
+        return dataclasses.replace(self, options=self.options | {"triton.cudagraphs": False})
 
     def compile(self, function: Callable[..., Any], outputs: str | None = None) -> Callable[..., Any]:
         options = {"outputs": outputs or self.outputs} if self.settings.outputs == "auto" else {}

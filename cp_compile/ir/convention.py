@@ -46,6 +46,7 @@ class Form(enum.Enum):
     PLAIN = "the input itself"
     MATERIALIZED = "the full tensor that one of our subclasses stands for"
     SHARD = "this rank's shard"
+    CACHE = "an empty tensor, while attention finds the cache itself by the input's number"
     FORMULA = "a mask's shape alone, with the operands of its formula as extra inputs"
 
 
@@ -55,6 +56,10 @@ class Input(NamedTuple):
     is_state: bool = False  # a parameter or a buffer
     is_written: bool = False
     escapes: bool = False  # it is written to, or an output views it
+
+    @property
+    def is_written_shard(self) -> bool:
+        return self.is_written and self.form is Form.SHARD
 
 
 class ExtraInput(NamedTuple):
@@ -69,6 +74,9 @@ class ShardOutput(NamedTuple):
     sizes: int  # the output whose first sizes are the global length and `outer`
     #: Whether `outer` may differ from call to call. Later graphs then take the dimension as one sequence.
     is_outer_symbolic: bool
+    #: Whether attention has read it as keys or values, in inference.
+    is_cache: bool = False
+    is_written: bool = False
 
 
 class MaskOutput(NamedTuple):
@@ -113,6 +121,12 @@ class CallingConvention:
     output_count: int
     inputs: list[Input] = field(default_factory=list)
     extra_inputs: list[ExtraInput] = field(default_factory=list)
+    #: The plain inputs that are caches written in place, with the dimension along which the call shards each.
+    to_shard: dict[int, int] = field(default_factory=dict)
+    #: For each input of the form CACHE, whether the graph adds tokens to it.
+    caches: dict[int, bool] = field(default_factory=dict)
+    #: The outputs that hold a cache's new tokens and stand for all of it, each with the number of its input.
+    grown: dict[int, int] = field(default_factory=dict)
     #: The inputs of whose gradients each rank gets P times its share, to be averaged over the group.
     averaged: list[int] = field(default_factory=list)
     shards: dict[int, ShardOutput] = field(default_factory=dict)
@@ -130,7 +144,7 @@ class CallingConvention:
 
     @property
     def takes_shards(self) -> bool:
-        return any(x.form is Form.SHARD for x in self.inputs)
+        return any(x.form in (Form.SHARD, Form.CACHE) for x in self.inputs)
 
     @property
     def is_dynamos(self) -> bool:

@@ -20,7 +20,7 @@ cpu_flash_backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_
 #: A rectangle whose mask must be built is kept small.
 LIMITS = Limits(full=(sys.maxsize, sys.maxsize), partial=(16, 16), takes_causal_squares=True)
 #: At least as many as any processor's vectors have.
-_LANES = 32
+LANES = 32
 _STRIP = 256
 
 
@@ -51,7 +51,7 @@ def supports(q: Tensor, v: Tensor, scoring: Scoring) -> bool:
 
 def would_drop_a_nan(q: Tensor, k: Tensor, tiles: Tiles) -> bool:
     """With fewer keys than a vector has lanes, the CPU's op takes a row of NaN scores for a masked one."""
-    is_narrow = any(part.columns.stop - part.columns.start < _LANES for part in cover(tiles, LIMITS))
+    is_narrow = any(part.columns.stop - part.columns.start < LANES for part in cover(tiles, LIMITS))
     return is_narrow and not math.isfinite(q.sum(dtype=torch.float32) + k.sum(dtype=torch.float32))
 
 

@@ -55,13 +55,18 @@ class Builds:
 builds = Builds()
 
 
+def supports(q: Tensor) -> bool:
+    """Widths over 192 have no backward on some cards."""
+    width = q.shape[-1]
+    return q.is_cuda and q.element_size() == 2 and width % 8 == 0 and width <= 192 and _generation(q.device) >= 8
+
+
 def choose(
     backends: Sequence[str], insists: bool, q: Tensor, k: Tensor, tiles: Tiles, is_backward: bool
 ) -> Kernel | None:
     """Whichever of the two comes first in SDPA's `backends`. None where Triton is faster, unless one `insists`."""
     width = q.shape[-1]
-    # Widths over 192 have no backward on some cards.
-    if not q.is_cuda or q.element_size() != 2 or width % 8 or width > 192 or _generation(q.device) < 8:
+    if not supports(q):
         return None
     parts = cover(tiles, aten.LIMITS)
     if (len(parts) > MOST_RECTANGLES and not insists) or any(part.kind == Kind.PARTIAL for part in parts):
@@ -123,7 +128,7 @@ def _cudnn_backward(*args: Any) -> Any:
     return cudnn_attention_backward(grad_out, q, k, v, out, lse.contiguous(), *rest, scale=scale)
 
 
-def _flash_forward(q: Tensor, k: Tensor, v: Tensor, causal: bool, _: None, scale: float) -> Any:
+def flash_forward(q: Tensor, k: Tensor, v: Tensor, causal: bool, _: None, scale: float) -> Any:
     return cuda_flash(*map(_aligned, (q, k, v)), 0.0, causal, scale=scale)[:2]
 
 
@@ -143,5 +148,5 @@ def _kernel(op: Op) -> Any:
 
 _KERNELS: dict[str, Kernel] = {
     "CUDNN_ATTENTION": _kernel(Op(_cudnn_forward, _cudnn_backward)),
-    "FLASH_ATTENTION": _kernel(Op(_flash_forward, _flash_backward)),
+    "FLASH_ATTENTION": _kernel(Op(flash_forward, _flash_backward)),
 }

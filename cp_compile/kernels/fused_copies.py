@@ -93,6 +93,12 @@ def _locate(batches: tl.tensor, heads: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
+def _within(rows: tl.tensor, count: tl.tensor, has_any: tl.tensor) -> tl.tensor:
+    """The interpreter of Triton 3.9 would broadcast the scalar `has_any` as an integer, which no mask may be."""
+    return (rows >= 0) & (rows < tl.where(has_any, count, 0))
+
+
+@triton.jit
 def _spread(starts: tl.tensor, inside: tl.tensor, WIDTH: tl.constexpr) -> tl.tuple:
     """From the address of each row to those of its entries, and their mask. Width 0 stands for one number a row."""
     if WIDTH == 0:
@@ -117,7 +123,7 @@ def _in_tensor(x: tl.tuple, at: tl.tuple, inside: tl.tensor, WIDTH: tl.constexpr
 def _in_piece(x: tl.tuple, box: tl.tuple, at: tl.tuple, WIDTH: tl.constexpr) -> tl.tuple:
     batch, head, rows = at[0] - _shown(box[0]), at[1] - _shown(box[1]), at[2] - _shown(box[2])
     inside = (batch >= 0) & (batch < _shown(box[3])) & (head >= 0) & (head < _shown(box[4]))
-    return _in_tensor(x, (batch, head, rows), inside & (rows >= 0) & (rows < _shown(box[5])), WIDTH)
+    return _in_tensor(x, (batch, head, rows), _within(rows, _shown(box[5]), inside), WIDTH)
 
 
 @triton.jit
@@ -127,7 +133,7 @@ def _in_run(
     """See `wire.Record` and `wire.Packing`. Sizes count in units of the alignment, which shows it to Triton."""
     entry = payload[0] + run
     rows, head, heads = at[2] - tl.load(entry), at[1] - tl.load(entry + 2), tl.load(entry + 3)
-    inside = (head >= 0) & (head < heads) & (rows >= 0) & (rows < tl.load(entry + 1))
+    inside = _within(rows, tl.load(entry + 1), (head >= 0) & (head < heads))
     start, record = tl.load(entry + 4) // ALIGNMENT, 0
     for field in tl.static_range(len(WIDTHS)):
         item = payload[1 + field].dtype.element_ty.primitive_bitwidth // 8
@@ -159,7 +165,7 @@ def pack_kernel(
     rows = block * BLOCK + tl.arange(0, BLOCK)
     at, first, last = (batch, head, rows), tl.load(payload[0] + 2 * block), tl.load(payload[0] + 2 * block + 1)
     for field in tl.static_range(len(WIDTHS)):
-        x = _load(_in_tensor(tensors[field], at, (rows < length) & (first < last), WIDTHS[field]), 0.0)
+        x = _load(_in_tensor(tensors[field], at, _within(rows, length, first < last), WIDTHS[field]), 0.0)
         for run in range(first, last, 5):
             _store(_in_run(payload, run, at, batches, WIDTHS, field), x)
 

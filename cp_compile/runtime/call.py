@@ -1,23 +1,27 @@
 """What runs around a compiled graph at every call."""
 
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from cp_compile.attention.decoding import OpenCaches
 from cp_compile.comm.agreement import Agreement, fingerprint, verify
 from cp_compile.comm.group import Group
 from cp_compile.comm.state import History
 from cp_compile.compat.autograd import backward_task, compiled_backward, has_hooks, is_batched, next_node
 from cp_compile.compat.distributed import in_pipeline_trial
+from cp_compile.compat.dynamo import maybe_mark_dynamic
 from cp_compile.compat.tensors import is_faking, is_foreign_subclass, local_part, write_count
 from cp_compile.ir.convention import BoundaryShard, CallingConvention, Form, Input, ShardOutput
 from cp_compile.options import Settings
-from cp_compile.runtime import lazy, lazy_mask, logits, sharded
+from cp_compile.runtime import lazy, lazy_mask, logits, sharded, written
 from cp_compile.runtime.activity import Work, activity
 from cp_compile.runtime.contents import Contents
+from cp_compile.runtime.growing import GrowingCache
 from cp_compile.runtime.provenance import provenance
 
 
@@ -44,12 +48,29 @@ class CompiledGraph:
         if in_pipeline_trial():
             args = tuple(map(_initialised, args, convention.inputs))
         _check_aliases(args, convention.inputs)
-        plain = list(map(unwrapped, args, convention.inputs))
-        plain += with_extra_inputs(args, convention)[len(args) :]
-        # DDP's graph splitting makes a first call on fake tensors, to learn the inputs of the next piece.
-        is_alone = self.group.size == 1 or is_faking()
-        returned, call = (self.compiled(*plain), 0) if is_alone else self._run(args, plain)
+        with contextlib.ExitStack() as stack:
+            given = list(args)
+            for number, dim in convention.to_shard.items():
+                given[number] = stack.enter_context(written.as_shard(args[number], dim, self.settings))
+            plain = [
+                stack.enter_context(written.writable_local(x)) if formal.is_written_shard else unwrapped(x, formal)
+                for x, formal in zip(given, convention.inputs)
+            ]
+            plain += with_extra_inputs(given, convention)[len(args) :]
+            caches = {number: GrowingCache(args[number], grows) for number, grows in convention.caches.items()}
+            stack.enter_context(self.group.part(OpenCaches).holding({i: x.read for i, x in caches.items()}))
+            # DDP's graph splitting makes a first call on fake tensors, to learn the inputs of the next piece.
+            is_alone = self.group.size == 1 or is_faking()
+            returned, call = (self.compiled(*plain), 0) if is_alone else self._run(given, plain)
+        return self._outputs(args, returned, call, caches)
+
+    def _outputs(
+        self, args: Sequence[Any], returned: Sequence[Any], call: int, caches: Mapping[int, GrowingCache]
+    ) -> Sequence[Any]:
+        convention = self.convention
         outputs = list(returned[: convention.output_count])
+        for number, source in convention.grown.items():
+            outputs[number] = caches[source].grown(returned[number], f"{call}.{number}")
         for number, output in convention.shards.items():
             outputs[number] = self._wrapped(returned[number], output, returned[output.sizes], f"{call}.{number}")
         for number, head in convention.logits.items():
@@ -66,7 +87,11 @@ class CompiledGraph:
         boundary = BoundaryShard(output.dim, 1 if output.is_outer_symbolic else outer)
         contents = Contents(local, boundary, self.group, identity, self.settings.gather_timeout)
         contents.shard = shard if output.is_outer_symbolic else None
-        return sharded.from_local(local, contents, shard)
+        contents.is_cache = output.is_cache and not is_faking()
+        wrapped = sharded.from_local(local, contents, shard)
+        if contents.is_cache and not output.is_written:  # it will grow, and its first length needs no graph of its own
+            maybe_mark_dynamic(wrapped, output.dim)
+        return wrapped
 
     def _run(self, args: Sequence[Any], plain: list[Any]) -> tuple[list[Any], int]:
         """The outputs, and the call's number."""
@@ -107,19 +132,19 @@ class CompiledGraph:
             if formal.is_state and isinstance(x, Tensor):
                 version = write_count(x)
                 history = state.histories.get(x) or state.histories.setdefault(x, History(state.checks, version))
-                written = version - history.version
+                changes = version - history.version
                 history.version = version
                 history.calls += 1
-                is_due = history.calls.bit_count() == 1 or (written and not isinstance(x, nn.Parameter))
+                is_due = history.calls.bit_count() == 1 or (changes and not isinstance(x, nn.Parameter))
                 table = facts if is_due else unchanged
                 table["parameter", formal.name] = _comparable(x)
-                writes += written
+                writes += changes
                 first_checks.append(history.first_check)
             elif formal.form is Form.FORMULA:
                 facts |= {("input", f"{formal.name}, part {i},"): part for i, part in enumerate(x._contents.operands)}
             elif "._stored." not in formal.name:  # Dynamo may pass the size of a rank's own shard
                 facts["input", formal.name] = _comparable(x)
-                facts |= x._contents.lineage.facts(formal.name) if formal.form is Form.SHARD else {}
+                facts |= x._contents.lineage.facts(formal.name) if formal.form in (Form.SHARD, Form.CACHE) else {}
         facts["module", ""] = module = fingerprint(first_checks)
         begins_step = state.checksums.begin_call((self.program, module), self.convention.takes_shards)
         compares_parameters = len(unchanged) < len(first_checks)  # which FSDP2 frees after the call
@@ -169,6 +194,8 @@ def unwrapped(x: Any, formal: Input) -> Any:
         return x
     if formal.form is Form.FORMULA:
         return x._stored.new_empty(()).expand(x.shape)
+    if formal.form is Form.CACHE:
+        return x._contents.like.new_empty(0)
     if formal.form is Form.SHARD and isinstance(x, sharded.ShardedTensor):
         return sharded.local_for_graph(x)
     if formal.escapes or x._root() is x:
@@ -181,9 +208,9 @@ def unwrapped(x: Any, formal: Input) -> Any:
 
 def _check_aliases(args: Sequence[Any], formals: Sequence[Input]) -> None:
     """To a graph, each of our tensors has a storage of its own."""
-    written = [x for x, formal in zip(args, formals) if formal.is_written and isinstance(x, lazy.LazyTensor)]
-    roots = [x._root()._contents for x in args if isinstance(x, lazy.LazyTensor)] if written else []
-    if any(roots.count(x._root()._contents) > 1 for x in written):
+    targets = [x for x, formal in zip(args, formals) if formal.is_written and isinstance(x, lazy.LazyTensor)]
+    roots = [x._root()._contents for x in args if isinstance(x, lazy.LazyTensor)] if targets else []
+    if any(roots.count(x._root()._contents) > 1 for x in targets):
         raise NotImplementedError(
             "cp_compile: a graph writes to a sharded input that shares its storage with another input. "
             "Clone one of them, or make the write out of place."

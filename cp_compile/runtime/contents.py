@@ -54,6 +54,22 @@ class Lineage(NamedTuple):
 
 
 @dataclass(eq=False)
+class Room:
+    """A buffer whose first `used` entries along `dim` never change, so that any number of shards may view them."""
+
+    buffer: Tensor
+    dim: int
+    used: int
+
+    def follows(self, local: Tensor, count: int) -> bool:
+        """Whether there are `count` free entries right behind `local`."""
+        start = self.used - local.shape[self.dim]
+        if start < 0 or self.used + count > self.buffer.shape[self.dim]:
+            return False
+        return local.is_set_to(self.buffer.narrow(self.dim, start, self.used - start))
+
+
+@dataclass(eq=False)
 class Contents:
     data: Tensor  # this rank's shard, or the full tensor once `is_materialized`
     boundary: BoundaryShard
@@ -72,6 +88,10 @@ class Contents:
     is_writable: bool = False
     #: Whether eager ops take it as a plain tensor, since no other rank has a part of it.
     is_whole: bool = False
+    #: Whether it holds keys or values for later calls. Its shard's size and strides then change from rank to rank.
+    is_cache: bool = False
+    #: Of a cache, the buffer that `data` views.
+    room: Room | None = None
 
     @property
     def like(self) -> Tensor:
@@ -94,7 +114,9 @@ class Contents:
     def derived(source: AnyContents, data: Tensor, shard: Shard, lineage: Lineage) -> Contents:
         """For what an eager op has computed from `source`."""
         boundary = BoundaryShard(shard.dim, shard.outer)
-        return Contents(data, boundary, source.group, source.identity, source.timeout, shard=shard, lineage=lineage)
+        contents = Contents(data, boundary, source.group, source.identity, source.timeout, shard=shard, lineage=lineage)
+        contents.is_cache = source.is_cache
+        return contents
 
 
 class View(NamedTuple):
@@ -118,6 +140,7 @@ class ViewContents:
         self.base, self._view, self.like, self.shard = base, view, like, view.shard
         self._of: AnyContents = base._contents
         self.group, self.identity, self.timeout = self._of.group, self._of.identity, self._of.timeout
+        self.is_cache = self._of.is_cache
         self.boundary = BoundaryShard(view.shard.dim, view.shard.outer) if view.shard else BoundaryShard(0)
         self._gathered: Tensor | None = None
         self._local: tuple[Tensor, Tensor] | None = None  # the base's shard, and its view

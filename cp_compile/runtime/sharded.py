@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
+import weakref
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, TypeGuard
 
@@ -19,7 +21,7 @@ from cp_compile.compat.dynamo import maybe_mark_dynamic
 from cp_compile.compat.tensors import is_fake, pytree
 from cp_compile.ir.convention import BoundaryShard
 from cp_compile.ir.layout import Shard
-from cp_compile.ir.sizes import dim_order
+from cp_compile.ir.sizes import dim_order, same
 from cp_compile.ops.library import define
 from cp_compile.runtime.contents import AnyContents, Contents, Lineage, ViewContents
 from cp_compile.runtime.lazy import LazyTensor, full_view, untraced
@@ -34,6 +36,8 @@ _GATHERED_ALONE = (
 def _gather(
     local: Tensor, shape: list[int], shard: list[int], group: str, identity: str, timeout: float | None
 ) -> Tensor:
+    if owner := getattr(local, "owner", None):  # another backend has traced a cache
+        return owner()._full().clone(memory_format=torch.contiguous_format)
     if not group:
         return local.clone(memory_format=torch.contiguous_format)
     Group.named(group).watchdog.meet(identity, timeout, _GATHERED_ALONE)
@@ -48,6 +52,15 @@ _gather_op = define(
     _gather,
     lambda local, shape, *_: local.new_empty(shape),
 )
+
+
+def _refuse(_: Tensor) -> Tensor:
+    raise NotImplementedError(
+        'cp_compile: only a graph compiled with backend="cp" can write to a sharded cache. Pass cp_compile.full(cache).'
+    )
+
+
+_refusal_op = define("refuse_write(Tensor handle) -> Tensor", _refuse, torch.empty_like)
 
 
 def meet(contents: AnyContents, lineage: Lineage, timeout: float | None) -> None:
@@ -88,11 +101,20 @@ class ShardedTensor(LazyTensor):
     def _stored(self) -> Tensor:
         self._notice_writes()
         contents = self._contents
+        if contents.is_cache and not (contents.is_materialized or self.requires_grad):
+            return self._handle
         data = contents.stored
         if not contents.is_materialized:
             # A local size that looked static on some ranks only would make the ranks recompile at different times.
             maybe_mark_dynamic(data, contents.boundary.dim)
         return data
+
+    @functools.cached_property
+    def _handle(self) -> Tensor:
+        """What Dynamo sees of a cache's shard. Guards on the shard itself would fail on some ranks and not others."""
+        handle: Any = self._contents.like.new_empty([1] * self.ndim)
+        handle.owner = weakref.ref(self)
+        return handle
 
     @property
     def _nodes(self) -> Tensor:
@@ -141,6 +163,15 @@ class ShardedTensor(LazyTensor):
             contents.gathered = None if is_fake(full_tensor) else full_tensor
         return full_tensor
 
+    def _writable_data(self) -> Tensor:
+        """Of one that is no view. The first call makes a copy, which no graph has saved and no other tensor shares."""
+        contents: Any = self._contents
+        if not contents.is_writable:
+            with self._own_mode():
+                own = torch.empty_permuted(contents.data.shape, dim_order(self), dtype=self.dtype, device=self.device)
+            contents.data, contents.is_writable = own.copy_(contents.data), True
+        return contents.data
+
     def _become(self, full_tensor: Tensor) -> None:
         old = self._contents
         self._contents = Contents(full_tensor, old.boundary, old.group, old.identity, old.timeout, is_materialized=True)
@@ -150,7 +181,9 @@ class ShardedTensor(LazyTensor):
         return self._full(is_requested=True) if kind in (None, Tensor) and metadata is None else None
 
     def _write_back(self, full_tensor: Tensor) -> None:
-        self._stored.copy_(self._shard().take(full_tensor, self._contents.group.rank))
+        is_handle = all(same(size, 1) for size in self._stored.shape) and not same(self.numel(), 1)
+        part = _refusal_op(self._stored) if is_handle else self._shard().take(full_tensor, self._contents.group.rank)
+        self._stored.copy_(part)
 
     def __tensor_flatten__(self) -> tuple[list[str], Any]:
         self._notice_writes()

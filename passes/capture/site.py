@@ -15,7 +15,7 @@ from cp_compile.ir import expr
 from cp_compile.ir.expr import Expr, apply
 from cp_compile.ir.sizes import Size, same, same_shape
 from cp_compile.ir.spec import Spec
-from cp_compile.passes.aliasing import is_pristine
+from cp_compile.passes.aliasing import is_pristine, is_unchanged_between
 from cp_compile.passes.builder import Builder
 from cp_compile.passes.capture.backends import sdpa_backends_at
 from cp_compile.passes.capture.scores import ScoreLifter
@@ -119,10 +119,11 @@ class Site:
     def _unrepeated(self, x: Node) -> Node:
         """`x` before its heads were repeated, so that K and V travel with their own head count."""
         node, order = x, list(range(4))  # dimension d of x is dimension order[d] of node
-        while node.all_input_nodes and is_tensor(source := node.all_input_nodes[0]) and is_pristine(node):
+        while node.all_input_nodes and is_tensor(source := node.all_input_nodes[0]):
             name, old, new, head = name_of(node), value(source), value(node), order[1]
             found = None
-            if not is_pristine(source) or old.requires_grad != new.requires_grad:
+            is_unchanged = all(is_unchanged_between(each, node, self.node) for each in (node, source))
+            if not is_unchanged or old.requires_grad != new.requires_grad:
                 break
             if name == "repeat_interleave" and not any(map(is_tensor, node.all_input_nodes[1:])):
                 differs = [not same(a, b) for a, b in zip(old.shape, new.shape)]

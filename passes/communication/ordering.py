@@ -6,6 +6,7 @@ from torch.fx import Graph, Node
 
 from cp_compile import ops
 from cp_compile.attention import ops as attention_ops
+from cp_compile.attention.decoding import decode
 from cp_compile.attention.digest import digest
 from cp_compile.compat.aot import tangents
 from cp_compile.passes.attention_calls import ATTENTION
@@ -17,7 +18,7 @@ from cp_compile.recurrence.ops import RECURRENCE
 BUCKET_BYTES = 32 << 20
 #: A bucket with this much closes at a layer's attention, after which it travels behind the next layer's products.
 WORTH_HIDING = 1 << 20
-COMMUNICATING = (*ATTENTION, *RECURRENCE, digest, ops.by_rows, *ops.COLLECTIVES)
+COMMUNICATING = (*ATTENTION, *RECURRENCE, decode, digest, ops.by_rows, *ops.COLLECTIVES)
 
 
 def bucket_reductions(graph: Graph, job: Job) -> None:

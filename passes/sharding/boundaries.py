@@ -12,8 +12,9 @@ from cp_compile.compat.dynamo import ends_in_return, extra_input
 from cp_compile.ir.convention import BoundaryShard, ShardOutput
 from cp_compile.ir.placement import REPLICATED, is_ordered_shard
 from cp_compile.ir.sizes import Size, as_sympy
-from cp_compile.passes.aliasing import unshared_outputs
+from cp_compile.passes.aliasing import is_inference, is_pristine, storage_of, unshared_outputs
 from cp_compile.passes.builder import Builder
+from cp_compile.passes.caches.written import keys_and_values
 from cp_compile.passes.job import Job
 from cp_compile.passes.nodes import append_output, aten, is_tensor, outputs_of, set_output, value
 from cp_compile.passes.sharding.decisions import OpStrategy
@@ -39,6 +40,9 @@ def take_shard(graph: Graph, placeholder: Node, boundary: BoundaryShard, group: 
     restored.meta["example_value"] = replicated
     for reader in readers:
         reader.replace_input_with(placeholder, restored)
+    if not is_pristine(placeholder):
+        with graph.inserting_before(graph.output_node()):
+            graph.call_method("copy_", (placeholder, graph.call_function(ops.to_local, (restored, *restored.args[1:]))))
     return length if is_missing else None
 
 
@@ -94,6 +98,7 @@ def return_shards(graph: Graph, job: Job) -> None:
 
     DDP's graph splitting cannot return the sizes themselves.
     """
+    caches = keys_and_values(graph) if is_inference(graph) else {}
     with Builder(graph).before(graph.output_node()) as build:
         for number, boundary in job.sharded_outputs.items():
             node = outputs_of(graph)[number]
@@ -103,4 +108,6 @@ def return_shards(graph: Graph, job: Job) -> None:
             set_output(graph, number, local)
             is_symbolic = not isinstance(outer, int)
             empty = build(aten.empty.memory_format, [length, outer, 0], device="cpu")
-            job.convention.shards[number] = ShardOutput(boundary.dim, append_output(graph, empty), is_symbolic)
+            sizes = append_output(graph, empty)
+            kind = storage_of(node) in caches, not is_pristine(node)
+            job.convention.shards[number] = ShardOutput(boundary.dim, sizes, is_symbolic, *kind)

@@ -86,3 +86,9 @@ class EagerBuilder(ShardBuilder):
 
     def reshape(self, x: Any, shape: Sequence[Size]) -> Any:
         return x.reshape(shape)
+
+    def sizes(self, args: Any) -> Any:
+        return args
+
+    def inline(self, function: Callable[..., Any], *inputs: Any, **options: Any) -> Any:
+        return function(*inputs)

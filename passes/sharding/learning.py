@@ -31,9 +31,15 @@ def apply_learned_axes(graph: Graph, job: Job) -> None:
         recompile_unless(lambda: known.keys().isdisjoint(keys.values()), "a later graph has named the sequence")
 
 
-def teach_axes(joint: Graph, job: Job) -> None:
-    record = provenance()
+def find_input_axes(joint: Graph, job: Job) -> None:
     for placeholder in joint.find_nodes(op="placeholder"):
         number, shard = input_number(placeholder), job.sharding.wanted.get(placeholder)
-        if number is not None and shard and shard.is_plain and (key := record.keys.get(job.inputs[number])):
-            record.sequence_dims.setdefault(key, shard.dim)
+        if number is not None and shard and shard.is_plain:
+            job.input_axes[number] = shard.dim
+
+
+def teach_axes(_: Graph, job: Job) -> None:
+    record = provenance()
+    for number, dim in job.input_axes.items():
+        if key := record.keys.get(job.inputs[number]):
+            record.sequence_dims.setdefault(key, dim)

@@ -3,6 +3,7 @@
 from torch.fx import Graph, Node
 
 from cp_compile import ops
+from cp_compile.attention.decoding import decode
 from cp_compile.attention.ops import attention
 from cp_compile.passes.builder import Builder
 from cp_compile.passes.capture.site import is_plain
@@ -40,7 +41,7 @@ def _is_named(job: Job) -> bool:
     """Attention over a few entries, such as a token's earlier layers, names none."""
     nodes = all_nodes(job.module)
     lengths = [value(x).shape[2] for node in nodes if node.target is attention for x in node.args[:2]]
-    has_marker = any(node.target in (ops.from_local, ops.sequence_axis, recurrence) for node in nodes)
+    has_marker = any(node.target in (ops.from_local, ops.sequence_axis, recurrence, decode) for node in nodes)
     return has_marker or any(map(job.sharding.is_long, lengths))
 
 

@@ -9,6 +9,8 @@ from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 from cp_compile.attention import ops as attention_ops
+from cp_compile.attention.decoding import decode
+from cp_compile.compat.aot import tangents
 from cp_compile.ir import expr
 from cp_compile.ir.layout import Layout, Shard
 from cp_compile.ir.placement import SUM, Placement
@@ -80,6 +82,9 @@ class AttentionSharding:
         def emit(build: Builder, local: list[Node]) -> Node:
             args = dict(zip(named, with_operands(node, local)[0]))
             spec = Spec.from_text(named["spec"])
+            if self.kv and not (self.q or spec.dropout or spec.listed or tangents(node.graph)):
+                call = [args[name] for name in ("q", "k", "v", "operands", "scalars", "spec")]
+                return build(decode, *call, self.kv.layout.encode(), [], sharding.group.name, None)
             if self.q and self.q.dim < _TOKENS:
                 args["spec"] = dataclasses.replace(spec, folded_over=sharding.group.size, head_groups=None).to_text()
             else:
@@ -134,3 +139,4 @@ def _backward(node: Node, sharding: Sharding) -> OpStrategy | None:
 
 declare(attention_ops.attention, seed=_forward, is_costly=True)
 declare(attention_ops.attention_backward, seed=_backward, is_costly=True)
+declare(decode, seed=lambda *_: None)  # its operands are replicated, but the passes must run

@@ -103,7 +103,7 @@ def _index(node: Node, named: dict[str, Any]) -> Factors | None:
 
 
 @factors(aten.index_put, aten._unsafe_index_put, aten._unsafe_masked_index_put_accumulate)
-def _index_put(node: Node, named: dict[str, Any]) -> Factors | None:
+def unindexed_dims(node: Node, named: dict[str, Any]) -> Factors | None:
     if not (found := _indexing(named)):
         return None
     table, indices, labels, shape = found

@@ -8,16 +8,20 @@ import math
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.fx import Node
 
 from cp_compile import ops
+from cp_compile.compat.inductor import select_decomp_table
+from cp_compile.compat.sizes import hint
 from cp_compile.ir.layout import Shard
 from cp_compile.ir.placement import SUM
-from cp_compile.ir.sizes import same_shape
+from cp_compile.ir.sizes import Size, same_shape
 from cp_compile.passes.nodes import arguments, aten, index_dims, packet, size_in_bytes, tensor_operands, value
 from cp_compile.passes.sharding.builder import ShardBuilder
 from cp_compile.passes.sharding.decisions import OpStrategy, Sharding
-from cp_compile.passes.sharding.rule import declare
+from cp_compile.passes.sharding.rule import Offer, declare, rule
+from cp_compile.passes.sharding.rules.indexing import unindexed_dims
 from cp_compile.passes.sharding.rules.sorted_tokens import within_rank
 
 _LOOK_UPS = (aten.index, aten._unsafe_index, aten.index_put, aten._unsafe_index_put)
@@ -55,6 +59,14 @@ class Lookup:
         if values and len(self.dims) == 1 and values.dim in self.span and same_shape(written, full):
             return self._push(table, values)
         return None if values else self._write_own(table)
+
+    def following(self, table: Shard) -> OpStrategy | None:
+        """A store of a few tokens leaves the table as it is, so it need not wait for the rest of the graph."""
+        is_few = self._is_store() and not self.sharding.is_long(self.index_shape[0])
+        return self._write_own(table) if is_few and self.dims == [table.dim] and table.is_plain else None
+
+    def _is_store(self) -> bool:
+        return len(self.dims) == len(self.index_shape) == 1 and not self.named["accumulate"]
 
     def _spread(self, shape: Any, offset: int) -> Shard | None:
         long = [dim for dim, size in enumerate(shape) if self.sharding.is_long(size)]
@@ -109,12 +121,35 @@ class Lookup:
     def _write_own(self, table: Shard) -> OpStrategy:
         def emit(build: ShardBuilder, operands: list[Node]) -> Node:
             x, *indices, values = operands
+            has_tokens = table.is_plain and build.group.rank in table.layout.owners
+            if self._is_store() and has_tokens and hint(self.index_shape[0]):
+                return _store_own(build, table, x, indices[0], values)
             padded = build(
                 aten.index_put.default, *self._redirected(build, table, x, indices), values, self.named["accumulate"]
             )
             return build.contiguous(build(aten.slice.Tensor, padded, table.dim, 0, value(x).shape[table.dim]))
 
         return OpStrategy([table, *[None] * len(self.dims), None], [table], emit)
+
+
+def _store_own(build: ShardBuilder, table: Shard, x: Node, index: Node, values: Node) -> Node:
+    """A write that Inductor can make in place. An entry of another rank's repeats one of this rank's own.
+
+    If the rank has none, its first token gets the value that it has.
+    """
+
+    def store(x: Tensor, index: Tensor, values: Tensor, length: Size, runs: list[tuple[Size, Size, Size]]) -> Tensor:
+        index, rows = torch.where(index < 0, index + length, index), torch.full_like(index, -1)
+        for start, stop, offset in runs:
+            rows = torch.where((index >= start) & (index < stop), index - start + offset, rows)
+        source = torch.where(rows >= 0, torch.arange(index.shape[0], device=index.device), rows.argmax())
+        before: list[Tensor | None] = [None] * table.dim
+        values = values.expand(*x.shape[: table.dim], index.shape[0], *x.shape[table.dim + 1 :])
+        values = torch.where(rows.amax() >= 0, aten.index(values, [*before, source]), x.narrow(table.dim, 0, 1))
+        return aten.index_put(x, [*before, aten.index(rows, [source]).clamp_min(0)], values)
+
+    sizes = build.sizes((table.layout.length, list(table.layout.stored_runs(build.group.rank))))
+    return build.inline(store, x, index, values, *sizes, decomposition_table=select_decomp_table())
 
 
 def multiplies(node: Node) -> bool:
@@ -125,9 +160,20 @@ def multiplies(node: Node) -> bool:
     return size_in_bytes(named.get("values", node)) >= _MANY_TIMES * size_in_bytes(named["self"])
 
 
+def _is_by_mask(node: Node) -> bool:
+    return any(x is not None and value(x).dtype in (torch.bool, torch.uint8) for x in node.args[1])
+
+
+@rule(aten.index_put)
+def _store(node: Node, offer: Offer, sharding: Sharding) -> OpStrategy | None:
+    is_table = offer.slot == 0 and not offer.is_result and not _is_by_mask(node)
+    along_tokens = Lookup(node, sharding).following(offer.shard) if is_table else None
+    return along_tokens or unindexed_dims(node, offer, sharding)
+
+
 def _look_up(node: Node, sharding: Sharding) -> OpStrategy | None:
     """Where a look-up runs along an anchored sequence, move the entries it names and gather nothing."""
-    if any(x is not None and value(x).dtype in (torch.bool, torch.uint8) for x in node.args[1]):
+    if _is_by_mask(node):
         return None
     if node in sharding.strategies and multiplies(node):
         return None

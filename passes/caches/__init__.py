@@ -1,0 +1,1 @@
+"""Keeps the keys and values of earlier calls sharded, and where they are."""
