@@ -3,6 +3,7 @@
 import argparse
 import ctypes
 import gc
+import math
 import os
 import re
 import statistics
@@ -130,7 +131,7 @@ def timed(function):
     return result, time.perf_counter() - begin
 
 
-def race(contenders, check, is_warm=False):
+def race(contenders, check, is_warm=False, most_rounds=math.inf):
     """The median seconds of each. `check` gets the results of a first round, which counts only if `is_warm`."""
 
     def once_compiled(function):
@@ -144,6 +145,8 @@ def race(contenders, check, is_warm=False):
     while not all(samples.values()) or largest(sum(map(sum, samples.values()))) < options.seconds:
         for name, function in contenders.items():
             samples[name].append(timed(function)[1])
+        if len(samples[name]) >= most_rounds:
+            break
     return {name: statistics.median(times) for name, times in samples.items()}
 
 

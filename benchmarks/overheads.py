@@ -1,4 +1,4 @@
-"""What the backend costs beside the model's own work: checks and plans, compiling, and generating.
+"""What the backend costs beside the model's own work: checks and plans, eager ops, and compiling.
 
 torchrun --standalone --nproc-per-node 2 benchmarks/overheads.py
 """
@@ -96,32 +96,6 @@ def compiling(device, lengths):
     table.finish()
 
 
-@torch.no_grad()
-def generation(device, lengths):
-    table = Table("generation", "prompt", "prefill, one device", "ours", "per token, one device", "ours")
-    model = recipes.llama(device).eval()
-    compiled = torch.compile(model, backend="cp", dynamic=True, options={"outputs": "sharded"})
-
-    def generate(model, ids, run):
-        cache, times, logits = None, [], []
-        for _ in range(16):
-            call = functools.partial(model, input_ids=ids, past_key_values=cache, use_cache=True, logits_to_keep=1)
-            out, elapsed = timed(run(call))
-            times.append(elapsed)
-            if out:
-                cache, ids, logits = out.past_key_values, out.logits.argmax(-1), [*logits, out.logits]
-        return logits, times[0], statistics.median(times[1:])
-
-    for length in [600, *lengths]:
-        ids = recipes.batch(length, device)[0]
-        (expected, *alone), (found, *ours) = generate(model, ids, harness.alone), generate(compiled, ids, lambda x: x)
-        if expected:
-            harness.assert_same(found, expected)
-        if length in lengths:
-            table.row(length, *map(seconds, (alone[0], ours[0], alone[1], ours[1])))
-    table.finish()
-
-
 def eager_ops(device, lengths):
     """On tensors so small that the op's own work does not count. A plan is made at the first call of each size."""
     table = Table("eager", "op", "on a plain tensor", "on a shard", "at a new length")
@@ -147,12 +121,4 @@ def eager_ops(device, lengths):
 
 
 if __name__ == "__main__":
-    harness.main(
-        __doc__,
-        {
-            "step": (step, [4096]),
-            "eager": (eager_ops, [32]),
-            "compiling": (compiling, [512]),
-            "generation": (generation, [2000, 16384]),
-        },
-    )
+    harness.main(__doc__, {"step": (step, [4096]), "eager": (eager_ops, [32]), "compiling": (compiling, [512])})

@@ -24,7 +24,7 @@ from cp_compile.runtime.activity import Flops
 
 def recall(job: Job, trace: Callable[[], None]) -> None:
     """Fill in `job` as `trace` would. The ranks compare the result, since some may have it from disk and others not."""
-    is_cached = job.settings.compiler == "inductor" and is_caching() and not (job.is_dry_run or job.prefix_keys)
+    is_cached = job.settings.compiler == "inductor" and is_caching() and not job.is_dry_run
     _from_disk(job, trace) if is_cached else trace()
     job.program = fingerprint((job.program, [(number, x.dim) for number, x in sorted(job.sharded_outputs.items())]))
 

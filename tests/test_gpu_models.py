@@ -7,13 +7,14 @@ import pytest
 import torch
 from conftest import running
 from families import language_model
-from models import causal_lm
+from models import causal_lm, tokens
 from oracle import assert_as_exact, assert_close, cp, results
 from rollouts import assert_shared, rollouts
 from text_batches import language
 from torch.utils._pytree import tree_map
 
 import cp_compile
+from cp_compile.attention import decoding
 from cp_compile.kernels import recurrence
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -112,3 +113,25 @@ def test_flash_linear_attention(nccl, name, trains):
     """On Hopper it refuses to train the gated delta rule with a triton older than 3.7.1."""
     pytest.importorskip("fla")
     nccl.run(2, _fla, name, trains)
+
+
+def _generates(cache, mode):
+    model = causal_lm(hidden_size=128, head_dim=32, initializer_range=0.1).cuda().eval()
+    with cp_compile.config.patch(mesh=None):
+        ours = cp_compile.prepare(copy.deepcopy(model), strict=True, mode=mode)
+    options = {"cache_implementation": cache, "max_new_tokens": 20, "eos_token_id": None, "pad_token_id": 0}
+    options |= {"disable_compile": True, "output_logits": True, "return_dict_in_generate": True}
+    for _ in range(2):
+        prompt = tokens(900).cuda()
+        mask = (torch.arange(900) >= torch.tensor([[300], [0]])).cuda().long()
+        with mock.patch.object(decoding, "_attend", wraps=decoding._attend) as attend:
+            found, expected = (x.generate(prompt, attention_mask=mask, **options) for x in (ours, model))
+        assert_close(*({"logits": torch.stack(x.logits)} for x in (found, expected)))
+        assert found.past_key_values.layers[1].keys.local.shape[2] < 480
+        # Python runs attention while a graph warms up and while it is recorded, and never again.
+        assert attend.call_count == 2 * 19 if mode == "default" else attend.call_count <= 2 * 2
+
+
+@pytest.mark.parametrize(("cache", "mode"), [("dynamic", "default"), ("static", "reduce-overhead")])
+def test_generation(nccl, cache, mode):
+    nccl.run(2, _generates, cache, mode)

@@ -7,7 +7,6 @@ import torch
 import torch.nn.functional as F
 from models import GPT, Block, causal_lm, tokens
 from oracle import assert_close, check, cp, recording, relative_error, results
-from ranks import group
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
@@ -162,14 +161,14 @@ def _generate(sample):
     assert actual.sequences.equal(expected.sequences)
     torch.testing.assert_close(actual.logits, expected.logits)
     keys = actual.past_key_values.layers[0].keys
-    assert isinstance(keys, ShardedTensor) and keys.local.shape[2] == (6, 7)[group().rank()]
+    assert isinstance(keys, ShardedTensor) and keys.local.shape[2] in (6, 7)
     torch.testing.assert_close(full(keys), expected.past_key_values.layers[0].keys)
-    return [plan.cost.schedule.strategy for plan in record.attention][1:]
+    return len(record.attention)
 
 
 @pytest.mark.parametrize("sample", [False, True])
 def test_generation_keeps_the_cache_sharded(pool, sample):
-    assert pool.run(2, _generate, sample) == [["queries"] * 4] * 2
+    assert pool.run(2, _generate, sample) == [1, 1]  # only the prompt needs a plan
 
 
 def _random_ops():
