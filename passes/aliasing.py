@@ -6,7 +6,7 @@ import torch
 from torch.fx import Graph, Node
 
 from cp_compile.compat.dynamo import data_attribute
-from cp_compile.compat.tensors import is_foreign_subclass, storage_id, view_base, write_count
+from cp_compile.compat.tensors import is_foreign_subclass, is_transformed, storage_id, view_base, write_count
 from cp_compile.passes.nodes import is_tensor, name_of, outputs_of, tensor_operands, value
 
 _READERS: tuple[str, ...] = ("getitem", "expand", "expand_as", "reshape", "view", "flatten", "transpose", "permute")
@@ -28,6 +28,8 @@ def is_unchanged_between(node: Node, start: Node, stop: Node) -> bool:
     """Whether nothing writes to the node's storage between two others. Any op but a few known readers might."""
     if is_pristine(node):
         return True
+    if not is_inference(node.graph):  # a later write would reach what attention saves
+        return False
     users = []
     while (start := start.next) is not stop:
         users += [start] if storage_of(node) in map(storage_of, tensor_operands(start)) else []
@@ -35,7 +37,14 @@ def is_unchanged_between(node: Node, start: Node, stop: Node) -> bool:
 
 
 def is_inference(graph: Graph) -> bool:
-    return not any(value(x).requires_grad for x in graph.nodes if is_tensor(x) and x.op != "placeholder")
+    """A view of a parameter says that it requires a gradient, also where none is recorded."""
+    given = {storage_of(x) for x in graph.find_nodes(op="placeholder") if _is_strided(x) and is_pristine(x)}
+    trained = [x for x in graph.nodes if is_tensor(x) and value(x).requires_grad]
+    return all(_is_strided(x) and storage_of(x) in given for x in trained)
+
+
+def _is_strided(node: Node) -> bool:
+    return is_tensor(node) and value(node).layout == torch.strided and not is_transformed(value(node))
 
 
 def can_stay_sharded(written: Node) -> bool:

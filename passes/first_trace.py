@@ -1,6 +1,7 @@
 """Keeps what the first trace of a graph finds on disk, beside Inductor's caches, so that a warm start skips it."""
 
 import hashlib
+import inspect
 import json
 from collections.abc import Callable
 from pathlib import Path
@@ -8,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.fx import Node
 
 from cp_compile.comm.agreement import fingerprint
 from cp_compile.compat.inductor import cache_dir, is_caching, write_atomic
@@ -25,8 +27,15 @@ from cp_compile.runtime.activity import Flops
 def recall(job: Job, trace: Callable[[], None]) -> None:
     """Fill in `job` as `trace` would. The ranks compare the result, since some may have it from disk and others not."""
     is_cached = job.settings.compiler == "inductor" and is_caching() and not job.is_dry_run
+    is_cached = is_cached and not any(map(_is_opaque, all_nodes(job.module)))
     _from_disk(job, trace) if is_cached else trace()
     job.program = fingerprint((job.program, [(number, x.dim) for number, x in sorted(job.sharded_outputs.items())]))
+
+
+def _is_opaque(node: Node) -> bool:
+    """Whether it calls the user's own Python, as under ``allow_in_graph``. The key would miss a change to that."""
+    is_python = inspect.isfunction(node.target) or inspect.isclass(node.target)
+    return is_python and not node.target.__module__.startswith(("torch.", "cp_compile."))
 
 
 def _from_disk(job: Job, trace: Callable[[], None]) -> None:

@@ -9,7 +9,7 @@ from torch.fx import Graph
 from cp_compile.compat.dynamo import allow_guards_on_marked_sizes, detach_graph, log_graph
 from cp_compile.passes import aot, first_trace
 from cp_compile.passes.caches.growing import take_out_caches
-from cp_compile.passes.caches.written import find_plain_caches
+from cp_compile.passes.caches.written import find_written_caches
 from cp_compile.passes.capture import capture
 from cp_compile.passes.capture.backends import note_sdpa_backends
 from cp_compile.passes.communication.gradients import defer_sums, overlap_sums, sink_readers
@@ -26,6 +26,7 @@ from cp_compile.passes.masks.lists import list_keys
 from cp_compile.passes.memory.budget import estimate_footprints, follow_memory_plan
 from cp_compile.passes.memory.chunking import chunk_logits
 from cp_compile.passes.memory.heads import hoist_slices, postpone_logits
+from cp_compile.passes.memory.overwritten import save_before_writes
 from cp_compile.passes.memory.selection import fold_batches, tile_selections
 from cp_compile.passes.nodes import all_nodes, name_of
 from cp_compile.passes.prefixes.packing import pack_prefixes
@@ -107,7 +108,7 @@ PASSES = [
     Pass(DYNAMO, capture),
     Pass(DYNAMO, return_input_views, _has_peers),
     Pass(DYNAMO, take_out_caches, _has_peers),
-    Pass(DYNAMO, find_plain_caches, _has_peers),
+    Pass(DYNAMO, find_written_caches, _has_peers),
     Pass(DYNAMO, take_inputs),
     Pass(DYNAMO, name_sequence, _has_peers),
     Pass(DYNAMO, apply_learned_axes, _is_real_and_has_peers),
@@ -123,6 +124,7 @@ PASSES = [
     Pass(DYNAMO, return_shards, _is_parallel),
     Pass(DYNAMO, warn_if_sharding_stops, _has_peers),
     Pass(DYNAMO, find_footprints, _has_budget),
+    Pass(JOINT, save_before_writes),
     Pass(JOINT, lift_masks),
     Pass(JOINT, list_keys),
     Pass(JOINT, pack_prefixes, lambda job: job.prefix_keys is not None),

@@ -1,37 +1,18 @@
 """Tells the user of work that is not divided among the ranks."""
 
-import warnings
-
 from torch.fx import Graph, GraphModule, Node
 
-from cp_compile.comm.state import process_state
 from cp_compile.compat.autograd import follows_eager_attention
 from cp_compile.compat.dynamo import is_last_compile
-from cp_compile.errors import FallbackError, ShardingWarning, users_line
+from cp_compile.errors import users_line
 from cp_compile.passes.job import Job
 from cp_compile.passes.nodes import all_nodes, name_of, source_line
 from cp_compile.passes.sharding.fallbacks import find_fallbacks
 from cp_compile.runtime.provenance import provenance
+from cp_compile.runtime.warnings import report, warn_once
 
 _HEAVY: tuple[str, ...] = ("linear", "matmul", "bmm", "einsum", "addmm", "conv1d", "conv2d", "conv3d")
 _HEAVY += ("conv_transpose1d", "conv_transpose2d", "conv_transpose3d", "flex_attention", "scaled_dot_product_attention")
-
-
-class Warned(set[str]):
-    """The warnings that this process has given."""
-
-
-def warn_once(message: str, key: str | None = None) -> None:
-    warned = process_state.part(Warned)
-    if (key or message) not in warned:
-        warned.add(key or message)
-        warnings.warn(f"cp_compile: {message}", ShardingWarning, stacklevel=2)
-
-
-def report(message: str, is_strict: bool, key: str | None = None) -> None:
-    if is_strict:
-        raise FallbackError(f"cp_compile: {message} Set strict=False to allow that.")
-    warn_once(f"{message} The result is right, but costs time and memory.", key)
 
 
 def report_fallbacks(graph: Graph, job: Job) -> None:

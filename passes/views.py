@@ -23,7 +23,7 @@ def return_input_views(graph: Graph, job: Job) -> None:
     inputs = graph.find_nodes(op="placeholder")
     for base, family in _families(graph) if job.settings.outputs != "full" else ():
         if base in inputs and isinstance(job.inputs[inputs.index(base)], ShardedTensor):
-            _leave_to_eager_code(graph, job, family, inputs.index(base), is_of_input=True)
+            leave_to_eager_code(graph, job, family, inputs.index(base), is_of_input=True)
 
 
 def return_view_bases(graph: Graph, job: Job) -> None:
@@ -31,7 +31,7 @@ def return_view_bases(graph: Graph, job: Job) -> None:
     inputs = set(map(storage_of, filter(is_tensor, graph.find_nodes(op="placeholder"))))
     for base, family in _families(graph) if not job.gathers_outputs else ():
         if len(family) > 1 and storage_of(base) not in inputs:
-            _leave_to_eager_code(graph, job, family, min(family), is_of_input=False)
+            leave_to_eager_code(graph, job, family, min(family), is_of_input=False)
             set_output(graph, min(family), base)
 
 
@@ -48,7 +48,7 @@ def _families(graph: Graph) -> list[tuple[Node, Family]]:
     return found
 
 
-def _leave_to_eager_code(graph: Graph, job: Job, family: Family, base: int, is_of_input: bool) -> None:
+def leave_to_eager_code(graph: Graph, job: Job, family: Family, base: int, is_of_input: bool) -> None:
     with Builder(graph).before(graph.output_node()) as build:
         for number, (_, *views) in family.items():
             set_output(graph, number, build(aten.empty.memory_format, [0], device=job.device))

@@ -67,8 +67,10 @@ def storage_id(x: Tensor) -> int:
 
 
 def is_sole_owner(x: Tensor) -> bool:
-    """Whether no other tensor shares its storage."""
-    return torch._C._storage_Use_Count(storage_id(x)) == 2  # the other is the storage's Python object
+    """Whether no other tensor, array or process shares its memory."""
+    storage = x.untyped_storage()
+    is_lent = not storage.resizable() or (x.is_cpu and storage.is_shared())
+    return not is_lent and torch._C._storage_Use_Count(storage._cdata) == 2  # the other user is `storage`
 
 
 def swap(x: Tensor, other: Tensor) -> None:

@@ -32,7 +32,6 @@ from cp_compile.errors import users_line
 from cp_compile.ir.layout import Shard
 from cp_compile.ir.placement import Partial, Placement
 from cp_compile.passes.nodes import aten, packet, value
-from cp_compile.passes.reports import warn_once
 from cp_compile.runtime.activity import activity
 from cp_compile.runtime.contents import Contents, Lineage, View, ViewContents
 from cp_compile.runtime.sharded import (
@@ -45,6 +44,7 @@ from cp_compile.runtime.sharded import (
     plain,
     shard_like,
 )
+from cp_compile.runtime.warnings import warn_once
 
 #: An op with no rule is reported if it gathers this much.
 REPORTED_BYTES = 32 << 20

@@ -18,9 +18,9 @@ from cp_compile.explain.meter import measure
 from cp_compile.integrations.averaging import reduce_once
 from cp_compile.integrations.recipe import Recipe
 from cp_compile.ir.layout import MIN_TOKENS_PER_RANK
-from cp_compile.passes.reports import report
 from cp_compile.runtime.packed import take_apart_packed
 from cp_compile.runtime.sharded import ShardedTensor, shard
+from cp_compile.runtime.warnings import report
 
 #: The training call that is measured. The first two compile.
 _MEASURED_CALL = 3

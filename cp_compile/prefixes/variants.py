@@ -27,9 +27,9 @@ from cp_compile.passes.nodes import all_nodes, aten, is_dense, is_tensor, name_o
 from cp_compile.passes.prefixes.analysis import CannotShare, Proof, TreeInputs
 from cp_compile.passes.prefixes.keys import Keys
 from cp_compile.passes.prefixes.packing import heavy_nodes
-from cp_compile.passes.reports import warn_once
 from cp_compile.passes.sharding.decisions import producer_of
 from cp_compile.runtime.prefix_tree import PrefixTree
+from cp_compile.runtime.warnings import warn_once
 
 _TREE = "the number of nodes"
 #: The values of its Python floats for which a graph is compiled. Unlike guards, they are the same on all ranks.

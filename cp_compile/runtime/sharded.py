@@ -160,7 +160,8 @@ class ShardedTensor(LazyTensor):
                 meet(contents, contents.lineage, timeout)
             place = self._shard().encode(), contents.group.name, contents.identity
             full_tensor = in_order_of(self, _gather_op(contents.data, self.shape, *place, timeout))
-            contents.gathered = None if is_fake(full_tensor) else full_tensor
+            if not is_fake(full_tensor):
+                contents.gathered = full_tensor = full_tensor.detach()  # so that it keeps no base alive
         return full_tensor
 
     def _writable_data(self) -> Tensor:

@@ -6,12 +6,18 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from cp_compile.comm import collectives
 from cp_compile.compat.tensors import is_sole_owner, swap
 from cp_compile.options import Settings
 from cp_compile.runtime import sharded
 from cp_compile.runtime.contents import Contents
 from cp_compile.runtime.sharded import ShardedTensor
+from cp_compile.runtime.warnings import warn_once
 
+_IS_SHARED = (
+    "a cache is gathered after each call, since another tensor or array shares its memory. "
+    "Give each cache a tensor of its own."
+)
 _IS_VIEWED = (
     "cp_compile: a graph writes to a sharded cache while a view of its full value, such as a numpy array, is in use. "
     "Take that view of cp_compile.full(cache)."
@@ -21,13 +27,15 @@ _IS_VIEWED = (
 @contextlib.contextmanager
 def as_shard(x: Tensor, dim: int, settings: Settings) -> Iterator[ShardedTensor]:
     """A plain cache becomes a sharded tensor, in place. If another tensor views it, it stays whole."""
-    shard = sharded.shard(x, dim, settings.mesh)
-    if is_sole_owner(x):
-        shard = ShardedTensor(shard._contents, x.shape, x.stride())
+    with torch.inference_mode(x.is_inference()), torch.no_grad():
+        contents = sharded.shard(x, dim, settings.mesh)._contents
+        shard = ShardedTensor(contents, x.shape, x.stride())
+    if all(collectives.all_gather_object(contents.group, is_sole_owner(x))):
         swap(x, shard)
         del shard  # which is now the full tensor
         yield x  # type: ignore[misc]
     else:
+        warn_once(_IS_SHARED)
         yield shard
         x.copy_(sharded.full(shard))
 

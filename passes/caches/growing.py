@@ -26,6 +26,7 @@ from cp_compile.passes.views import view_chain, view_ops
 from cp_compile.runtime.sharded import ShardedTensor
 
 _JOINS = ("cat", "concat", "concatenate")
+_SIZES = ("size", "sym_size", "numel", "sym_numel")
 
 
 @dataclass(eq=False)
@@ -89,7 +90,7 @@ def _appends(node: Node, cache: _Cache, job: Job) -> bool:
     if len(parts) != 2 or parts[0] is not cache.placeholder or not (is_pristine(node) and is_pristine(parts[1])):
         return False
     old, new, joined = value(parts[0]), value(parts[1]), value(node)
-    if new.ndim != 4 or not old.dtype == new.dtype == joined.dtype:
+    if new.ndim != 4 or storage_of(parts[1]) == storage_of(parts[0]) or not old.dtype == new.dtype == joined.dtype:
         return False
     is_along = hint(joined.shape[cache.dim]) == hint(old.shape[cache.dim] + new.shape[cache.dim])
     return is_along and not job.sharding.is_long(new.shape[cache.dim])
@@ -98,7 +99,7 @@ def _appends(node: Node, cache: _Cache, job: Job) -> bool:
 def _follow(node: Node, cache: _Cache, job: Job) -> bool:
     """Whether all that reads `node` can do without it."""
     for user in node.users:
-        if isinstance(value(user), torch.SymInt | torch.Size | int) and name_of(user) in ("size", "sym_size"):
+        if name_of(user) in _SIZES:
             cache.sizes.append(user)
         elif user.op == "output":
             if cache.new is None or view_chain(node)[0] is not cache.whole:
@@ -118,7 +119,7 @@ def _follow(node: Node, cache: _Cache, job: Job) -> bool:
 
 def _is_unread(node: Node) -> bool:
     """Nothing but sizes follows from it."""
-    if name_of(node) in ("size", "sym_size"):
+    if name_of(node) in _SIZES:
         return True
     return is_tensor(node) and is_pristine(node) and all(map(_is_unread, node.users))
 
@@ -170,5 +171,5 @@ def _return_new_tokens(build: Builder, cache: _Cache, job: Job) -> None:
         with build.before(graph.output_node()):
             set_output(graph, number, build(aten.clone.default, cache.new))
         job.convention.grown[number] = cache.number
-        if views:
+        if views or number != min(chains):
             job.convention.views[number] = ViewOutput(min(chains), False, view_ops(views))

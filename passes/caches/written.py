@@ -6,12 +6,15 @@ from torch import Tensor
 from torch.fx import Graph, Node
 
 from cp_compile.attention.ops import attention
-from cp_compile.compat.dynamo import is_buffer, is_parameter, source_name
+from cp_compile.compat.dynamo import is_buffer, source_name
 from cp_compile.compat.sizes import hint
-from cp_compile.passes.aliasing import can_stay_sharded, storage_of
+from cp_compile.compat.tensors import view_base
+from cp_compile.passes.aliasing import can_stay_sharded, is_inference, storage_of
 from cp_compile.passes.job import Job
-from cp_compile.passes.nodes import is_dense, is_tensor, name_of, tensor_operands, value
-from cp_compile.passes.reports import warn_once
+from cp_compile.passes.nodes import is_dense, is_tensor, name_of, outputs_of, tensor_operands, value
+from cp_compile.passes.views import leave_to_eager_code
+from cp_compile.runtime.sharded import ShardedTensor
+from cp_compile.runtime.warnings import warn_once
 
 _STORES = ("setitem", "index_copy_", "index_put_", "scatter_", "copy_")
 
@@ -23,31 +26,50 @@ def keys_and_values(graph: Graph) -> dict[int, Tensor]:
     return {storage_of(x): value(x) for call in calls for x in call.args[1:3] if storage_of(x) not in queries}
 
 
-def find_plain_caches(graph: Graph, job: Job) -> None:
-    """A plain input in which the graph stores tokens, and which attention reads as keys or values."""
-    if job.settings.outputs == "full" or job.is_dry_run or job.is_piece:
+def find_written_caches(graph: Graph, job: Job) -> None:
+    """The inputs in which the graph stores some tokens, and which attention reads. Plain ones are to be sharded."""
+    if job.settings.outputs == "full" or job.is_dry_run or job.is_piece or not is_inference(graph):
         return
     inputs, read = graph.find_nodes(op="placeholder"), keys_and_values(graph)
-    stored = {storage_of(tensor_operands(x)[0]) for x in graph.nodes if name_of(x) in _STORES and tensor_operands(x)}
     owners = collections.Counter(map(storage_of, filter(is_tensor, inputs)))
+    stores = [tensor_operands(x) for x in graph.nodes if name_of(x) in _STORES]
+    stored = {storage_of(operands[0]): value(operands[-1]) for operands in stores if len(operands) > 1}
     for number, node in enumerate(inputs):
-        is_plain = type(job.inputs[number]) is Tensor and not is_parameter(node) and _fills_storage(job.inputs[number])
-        if not (is_plain and storage_of(node) in stored & read.keys() and owners[storage_of(node)] == 1):
+        if not (is_tensor(node) and storage_of(node) in stored.keys() & read.keys()):
             continue
-        dim = _token_dim(node, read[storage_of(node)])
-        if dim is None or not (can_stay_sharded(node) and job.sharding.is_long(value(node).shape[dim])):
+        dim, new = _token_dim(node, read[storage_of(node)]), stored[storage_of(node)]
+        if dim is None or (new.ndim == value(node).ndim and hint(new.shape[dim]) == hint(value(node).shape[dim])):
             continue
-        if is_buffer(node):
-            warn_once(
-                f"every rank holds all of the cache {source_name(node)}, since a buffer may be part of a state_dict. "
-                f"To divide it, replace it by cp_compile.shard(cache, {dim})."
-            )
-        else:
+        if not job.sharding.is_long(value(node).shape[dim]):
+            continue
+        _return_as_given(graph, job, number, node)
+        if obstacle := _obstacle(node, job.inputs[number], dim, owners[storage_of(node)] > 1):
+            warn_once(f"every rank holds all of the cache {source_name(node)}, since {obstacle}.", key=obstacle)
+        elif type(job.inputs[number]) is Tensor:
             job.convention.to_shard[number] = dim
 
 
-def _fills_storage(x: Tensor) -> bool:
-    return is_dense(x) and x.untyped_storage().nbytes() == x.nbytes
+def _return_as_given(graph: Graph, job: Job, number: int, cache: Node) -> None:
+    """An output that is the cache itself, as after a conversion that changes nothing."""
+    same = {output: [cache] for output, x in enumerate(outputs_of(graph)) if value(x) is value(cache)}
+    leave_to_eager_code(graph, job, same, number, is_of_input=True)
+
+
+def _obstacle(cache: Node, given: Tensor, dim: int, is_shared: bool) -> str | None:
+    """What keeps a cache from being sharded, and the fix."""
+    if not can_stay_sharded(cache):
+        return "the graph returns a view of it. Return a clone"
+    if isinstance(given, ShardedTensor):
+        return (
+            f"it has been gathered. Replace it by cp_compile.shard(cache, {dim})"
+            if given._contents.is_materialized
+            else None
+        )
+    if is_buffer(cache) or type(given) is not Tensor:
+        return f"it may be part of a state_dict. Replace it by cp_compile.shard(cache, {dim})"
+    if is_shared or view_base(given) is not given or not is_dense(given):
+        return "it is a view of another tensor. Give each cache a tensor of its own"
+    return None
 
 
 def _token_dim(cache: Node, keys: Tensor) -> int | None:

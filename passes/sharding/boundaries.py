@@ -9,7 +9,7 @@ from torch.fx import Graph, GraphModule, Node
 from cp_compile import ops
 from cp_compile.comm.group import Group
 from cp_compile.compat.dynamo import ends_in_return, extra_input
-from cp_compile.ir.convention import BoundaryShard, ShardOutput
+from cp_compile.ir.convention import BoundaryShard, Form, ShardOutput
 from cp_compile.ir.placement import REPLICATED, is_ordered_shard
 from cp_compile.ir.sizes import Size, as_sympy
 from cp_compile.passes.aliasing import is_inference, is_pristine, storage_of, unshared_outputs
@@ -49,7 +49,8 @@ def take_shard(graph: Graph, placeholder: Node, boundary: BoundaryShard, group: 
 def classify_outputs(graph: Graph, job: Job) -> None:
     """A finished inference call gives plain tensors, so that ``if rank == 0: save(out)`` works."""
     job.trained_outputs = {i for i, x in enumerate(outputs_of(graph)) if is_tensor(x) and value(x).requires_grad}
-    is_finished = not job.trained_outputs and ends_in_return(job.module) and not job.convention.takes_shards
+    takes_activations = any(x.form is Form.SHARD and not x.is_written for x in job.convention.inputs)
+    is_finished = not job.trained_outputs and ends_in_return(job.module) and not takes_activations
     job.gathers_outputs = job.settings.outputs == "full" or (job.settings.outputs == "auto" and is_finished)
 
 

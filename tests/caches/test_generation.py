@@ -14,6 +14,7 @@ from oracle import exhaustive, relative_error, slow
 from torch._dynamo.utils import counters
 
 import cp_compile
+from cp_compile.attention import decoding
 from cp_compile.attention.plan import Plan
 
 SCORES = {"output_logits": True, "return_dict_in_generate": True, "eos_token_id": None, "pad_token_id": 0}
@@ -35,9 +36,11 @@ def prepared(model, compiler=None):
 def compare(ours, model, prompt, theirs=None, **options):
     """Both results. `theirs` replaces options for the model on one device."""
     found = []
-    for each, changes in ((ours, {}), (model, theirs or {})):
-        torch.manual_seed(1)
-        found.append(each.generate(prompt, **{"max_new_tokens": 6} | SCORES | options | changes))
+    with mock.patch.object(decoding, "_read", wraps=decoding._read) as read:
+        for each, changes in ((ours, {}), (model, theirs or {})):
+            torch.manual_seed(1)
+            found.append(each.generate(prompt, **{"max_new_tokens": 6} | SCORES | options | changes))
+    assert "cache_implementation" in options or read.call_count >= 2 * (len(found[0].logits) - 1)
     assert torch.equal(found[0].sequences, found[1].sequences)
     assert relative_error(*(torch.stack(x.logits) for x in found)) < 1e-5
     return found
@@ -65,6 +68,7 @@ def _long_runs():
         assert counters["stats"]["unique_graphs"] == graphs
 
 
+@pytest.mark.slow
 def test_a_growing_cache_stays_even_and_nothing_compiles_after_the_second_prompt(pair):
     pair.run(2, _long_runs)
 
@@ -104,6 +108,7 @@ CASES = {
     "a static window": (WINDOW, {"cache_implementation": "static"}),
     "chunks": ({}, {"prefill_chunk_size": 40}),
     "static chunks": ({}, {"prefill_chunk_size": 40, "cache_implementation": "static"}),
+    "sinks": ({"family": "GptOss", "num_local_experts": 2, "num_experts_per_tok": 1, "sliding_window": 70}, {}),
     "soft caps": ({"family": "Gemma2", "attn_implementation": "eager", "num_hidden_layers": 2}, {}),
 }
 
@@ -117,9 +122,7 @@ def _case(name, compiler=None):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "name", [x if x in ("beams", "static", "a window", "chunks") else exhaustive(x) for x in CASES]
-)
+@pytest.mark.parametrize("name", [x if x in ("beams", "static", "a window") else exhaustive(x) for x in CASES])
 def test_a_left_padded_batch(pair, name):
     pair.run(2, _case, name)
 
@@ -144,5 +147,6 @@ def _turns():
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_cropping_and_further_turns(world):
     world(_turns)

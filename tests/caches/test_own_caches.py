@@ -1,9 +1,10 @@
 """Caches as programs write them for themselves: rolling in a fixed buffer, or growing by concatenation."""
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from oracle import assert_close, cp, recording, relative_error, results, slow
+from oracle import assert_close, check, cp, recording, relative_error, results, slow
 from ranks import group
 
 import cp_compile
@@ -125,3 +126,81 @@ def _trains():
 @pytest.mark.slow
 def test_gradients_flow_through_a_step(pool):
     pool.run(2, _trains)
+
+
+def _awkward_uses():
+    scale, places = torch.nn.Parameter(torch.ones(8)), torch.arange(3)
+
+    def program(x, places, cache):
+        return stores(x * scale.float(), x, places, cache := cache.to(x)), cache
+
+    compiled, x, cache = cp(program), torch.randn(1, 2, 3, 8), torch.zeros(1, 2, 200, 8)
+    with torch.inference_mode():
+        assert compiled(x, places, cache)[1] is cache
+    with torch.no_grad():
+        assert cp_compile.full(cache).any() and cache[0].sum() != 0
+        compiled(x, places + 3, cache)
+        assert cache.local.shape[2] == 100 and not cache.zero_().local.any()
+        with pytest.raises(IndexError):
+            compiled(x, places + 198, cache)
+
+        array, kept = np.zeros((1, 2, 200, 8), np.float32), torch.zeros(1, 2, 200, 8)
+        view = kept[0] if group().rank() == 0 else None
+        with pytest.warns(cp_compile.ShardingWarning, match="shares its memory"):
+            for cache in (torch.from_numpy(array), kept):
+                compiled(x, places, cache)
+        assert type(kept) is torch.Tensor and kept.any() and (array == kept.numpy()).all()
+        assert view is None or view.any()
+
+
+def test_resetting_overflowing_and_sharing_a_cache(pool):
+    pool.run(2, _awkward_uses)
+
+
+def _lookalikes():
+    def edits(q, k):
+        k[..., :4] = k[..., :4] * 2
+        return F.scaled_dot_product_attention(q, k, k)
+
+    def pads(x):
+        return torch.cat([x, x[:, :, -1:]], 2)
+
+    def appends(x, new):
+        x = torch.cat([x, new], 2)
+        return x.transpose(1, 2), x
+
+    q, k = (torch.randn(1, 2, 40, 8) for _ in range(2))
+    assert type(cp(edits)(q, k)) is type(k) is torch.Tensor
+    assert torch.equal(cp_compile.full(cp(pads)(cp_compile.shard(q, 2))), pads(q))
+    view, whole = cp(appends)(cp_compile.shard(q, 2), k[:, :, :1])
+    whole.mul_(2)
+    assert torch.equal(cp_compile.full(view), 2 * appends(q, k[:, :, :1])[0])
+
+
+def test_programs_that_only_look_like_a_cache_and_views_of_one(pool):
+    pool.run(2, _lookalikes)
+
+
+def _overwrites():
+    def program(q, memory, new):
+        k = memory.repeat_interleave(2, 1)
+        out = F.scaled_dot_product_attention(q, k, k)
+        memory.copy_(new)
+        return out
+
+    check(program, torch.randn(1, 4, 40, 8, requires_grad=True), torch.randn(1, 2, 40, 8), torch.randn(1, 2, 40, 8))
+
+
+def test_keys_that_training_overwrites_after_attention(pool):
+    pool.run(2, _overwrites)
+
+
+def _another_backend():
+    whole = [torch.randn(2, 41, 2, 8) for _ in range(2)]
+    args = torch.randn(2, 4, 1, 8), torch.randn(2, 1, 2, 8)
+    k = cp(grows)(*args, *(cp_compile.shard(x, 1) for x in whole), None)[1]
+    assert torch.equal(torch.compile(torch.sin, backend="aot_eager")(k), grows(*args, *whole, None)[1].sin())
+
+
+def test_another_backend_reads_a_cache(pool):
+    pool.run(2, _another_backend)

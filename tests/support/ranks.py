@@ -26,11 +26,11 @@ from cp_compile.integrations.averaging import wrappers
 from cp_compile.ops import to_local
 from cp_compile.passes import pipeline
 from cp_compile.passes.nodes import is_tensor, value
-from cp_compile.passes.reports import Warned
 from cp_compile.passes.sharding.rules import rule_for
 from cp_compile.passes.sharding.verify import collective_sequence
 from cp_compile.runtime.budget import Ledger
 from cp_compile.runtime.provenance import provenance
+from cp_compile.runtime.warnings import Warned
 
 _groups = {}
 _PRELOADED = ["cp_compile.backend", "transformers.models.llama.modeling_llama", "torch._dynamo.trace_rules"]

@@ -139,7 +139,8 @@ def _store_own(build: ShardBuilder, table: Shard, x: Node, index: Node, values: 
     """
 
     def store(x: Tensor, index: Tensor, values: Tensor, length: Size, runs: list[tuple[Size, Size, Size]]) -> Tensor:
-        index, rows = torch.where(index < 0, index + length, index), torch.full_like(index, -1)
+        index = torch.where(index < 0, index + length, index)
+        rows = torch.where((index < 0) | (index >= length), x.shape[table.dim], -1)  # out of range on every rank
         for start, stop, offset in runs:
             rows = torch.where((index >= start) & (index < stop), index - start + offset, rows)
         source = torch.where(rows >= 0, torch.arange(index.shape[0], device=index.device), rows.argmax())
