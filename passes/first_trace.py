@@ -59,11 +59,11 @@ def _key(job: Job) -> str:
         return (x.shape, x.stride(), x.device.type, x.requires_grad) if isinstance(x, Tensor) else repr(x)
 
     nodes = [
-        (pytree.tree_map(outline, pytree.tree_leaves(value(x))), x.meta.get("stack_trace"), options_at(x).get("strict"))
+        (list(map(outline, pytree.tree_leaves(value(x)))), x.meta.get("stack_trace"), options_at(x).get("strict"))
         for x in all_nodes(job.module)
     ]
     settings = job.group.rank, job.group.size, job.gathers_outputs, job.settings.memory_budget is None, EQUATIONS
-    text = repr((job.program, nodes, list(map(outline, job.inputs)), settings, torch.__version__))
+    text = repr((job.program, nodes, settings, torch.__version__))
     return hashlib.sha256(text.encode()).hexdigest()
 
 

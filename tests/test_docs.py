@@ -45,7 +45,7 @@ class LanguageModel(nn.Module):
 def _snippet(code, folder):
     """A snippet that shows a call on a compiled model gets one. Afterwards, the model is called once more."""
     model, ids = causal_lm(num_hidden_layers=1).eval() if "generate" in code else LanguageModel(), tokens(37, batch=1)
-    is_given = "compile(" not in code and "explain" not in code
+    is_given = not any(word in code for word in ("compile(", "explain", "prepare("))
     names = {"torch": torch, "nn": nn, "cp_compile": cp_compile, "device": "cpu", "rank": dist.get_rank()}
     names |= {
         "ids": ids,

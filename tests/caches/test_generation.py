@@ -150,3 +150,33 @@ def _turns():
 @pytest.mark.exhaustive
 def test_cropping_and_further_turns(world):
     world(_turns)
+
+
+def _pipeline():
+    import diffusers
+    from diffusion_models import TRANSFORMERS
+
+    transformer = TRANSFORMERS["Wan 2.1"]()[0].eval()
+    scheduler = diffusers.FlowMatchEulerDiscreteScheduler()
+    pipeline = diffusers.WanPipeline(None, None, None, scheduler, transformer)
+    pipeline.set_progress_bar_config(disable=True)
+    prompts = {
+        name: torch.randn(1, 5, transformer.config.text_dim) for name in ("prompt_embeds", "negative_prompt_embeds")
+    }
+
+    def video(frames):
+        options = {"num_inference_steps": 2, "output_type": "latent", "generator": torch.Generator().manual_seed(0)}
+        return pipeline(**prompts, height=96, width=128, num_frames=frames, **options).frames
+
+    expected = [video(frames) for frames in (5, 9)]
+    with cp_compile.config.patch(mesh=None), cp_compile.measure() as measured:
+        assert cp_compile.prepare(pipeline) is pipeline
+        found = [video(frames) for frames in (5, 9)]
+    assert all(type(a) is torch.Tensor and relative_error(a, b) < 1e-5 for a, b in zip(found, expected))
+    assert measured.sharded_share > 0.9, str(measured)
+
+
+@pytest.mark.slow
+@pytest.mark.exhaustive
+def test_a_pipeline_of_diffusers(pair):
+    pair.run(2, _pipeline, timeout=900)
