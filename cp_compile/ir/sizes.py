@@ -1,5 +1,6 @@
 """Compares sizes that may be symbolic, without adding guards."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -63,6 +64,10 @@ def nominal(size: Size) -> int:
 def dim_order(x: Tensor) -> list[int]:
     """The dimensions from the outermost in memory to the innermost."""
     return sorted(range(x.ndim), key=lambda dim: -hint(x.stride(dim)))
+
+
+def contiguous_strides(shape: Sequence[Size]) -> list[Size]:
+    return [math.prod(shape[dim + 1 :]) for dim in range(len(shape))]
 
 
 def inverse_order(order: Sequence[int]) -> list[int]:

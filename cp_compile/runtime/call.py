@@ -226,6 +226,8 @@ def with_extra_inputs(args: Sequence[Any], convention: CallingConvention) -> lis
 
 def _comparable(x: Any) -> Any:
     """What all ranks of the group must have in common."""
+    if type(x) in (Tensor, nn.Parameter) and x.layout == torch.strided:  # most are, and a decoding step is short
+        return x
     if isinstance(x, sharded.ShardedTensor):
         contents = x._contents
         if contents.is_materialized or (contents.lineage.history and not x._is_sharded()):

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from cp_compile.attention.decoding import Cached
-from cp_compile.compat.dynamo import maybe_mark_dynamic
 from cp_compile.ir.layout import Layout, Shard
+from cp_compile.ir.sizes import contiguous_strides
 from cp_compile.runtime.contents import Contents, Lineage, Room
 from cp_compile.runtime.sharded import ShardedTensor
 
@@ -35,10 +35,8 @@ class GrowingCache:
         shard = Shard(self._shard.dim, layout)
         contents = Contents.derived(self._x._contents, local, shard, Lineage())
         contents.identity, contents.is_cache, contents.room = identity, True, self._room
-        like = torch.empty(shard.shape(local.shape, None), device="meta")
-        result = ShardedTensor(contents, like.shape, like.stride())
-        maybe_mark_dynamic(result, shard.dim)
-        return result
+        shape = shard.shape(local.shape, None)
+        return ShardedTensor(contents, shape, contiguous_strides(shape))
 
     def _append(self, new: Tensor) -> None:
         (local, layout), dim, group = self._held, self._shard.dim, self._x._contents.group

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import math
 import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -18,6 +17,7 @@ from cp_compile.compat.autograd import CHECKPOINT_NODE, in_backward, is_gradient
 from cp_compile.compat.tensors import is_fake
 from cp_compile.ir.convention import BoundaryShard, TokenDims
 from cp_compile.ir.layout import Layout, Shard
+from cp_compile.ir.sizes import contiguous_strides
 from cp_compile.ops.library import define
 from cp_compile.runtime.contents import Contents, Lineage
 from cp_compile.runtime.lazy import untraced
@@ -142,8 +142,7 @@ def wrapped(inner: Tensor, packing: Packing) -> ShardedTensor:
         known = inner._contents
         like = Contents(tree.nodes, like.boundary, known.group, f"{known.identity}/rows", known.timeout)
     shape = dims.shape(inner.shape, *tree.shape)
-    strides = [math.prod(shape[dim + 1 :]) for dim in range(len(shape))]
-    return ShardedTensor(PackedContents(inner, tree.nodes, dims, packing, like), shape, strides)
+    return ShardedTensor(PackedContents(inner, tree.nodes, dims, packing, like), shape, contiguous_strides(shape))
 
 
 class _Expanded(torch.autograd.Function):

@@ -9,7 +9,7 @@ import torch
 from torch.fx import Node
 
 from cp_compile.attention import ops as attention_ops
-from cp_compile.compat.sizes import hint
+from cp_compile.compat.sizes import assume, hint
 from cp_compile.compat.tensors import is_foreign_subclass, is_transformed, real_tensors
 from cp_compile.ir import expr
 from cp_compile.ir.expr import Expr, apply
@@ -66,6 +66,7 @@ class Site:
             score = expr.rewrite(score, lambda node, _: expr.H if node is expr.B else None)
         batch = lead[0] if len(lead) > 1 or "b" in score.variables else 1
         q, k, v = (self._with_heads(x, lead, batch, i > 0) for i, x in enumerate(tensors))
+        assume(value(k).shape[2] == value(v).shape[2])  # two caches come with a symbol each
         groups = [self._unrepeated(x) for x in (k, v)]
         k, v = groups if same(*(value(x).shape[1] for x in groups)) else (self._repeated(x, q) for x in (k, v))
         q, k, v = (build.cast(x, lifter.dtype) for x in (q, k, v))

@@ -28,9 +28,9 @@ def pair():
 
 
 @contextlib.contextmanager
-def prepared(model, compiler=None):
+def prepared(model, compiler=None, **options):
     with cp_compile.config.patch(mesh=None, compiler=compiler or os.environ.get("CP_COMPILE_COMPILER", "eager")):
-        yield cp_compile.prepare(copy.deepcopy(model.eval()), strict=True)
+        yield cp_compile.prepare(copy.deepcopy(model.eval()), strict=True, **options)
 
 
 def compare(ours, model, prompt, theirs=None, **options):
@@ -76,7 +76,7 @@ def test_a_growing_cache_stays_even_and_nothing_compiles_after_the_second_prompt
 def _steps(kind):
     model = causal_lm()
     cache = transformers.StaticCache(model.config, 1100) if kind == "static" else transformers.DynamicCache()
-    with prepared(model) as ours, torch.no_grad():
+    with prepared(model, dynamic=True) as ours, torch.no_grad():
         ours(input_ids=tokens(1000, 1), past_key_values=cache, logits_to_keep=1)
         for _ in range(2):
             ours(input_ids=tokens(1, 1), past_key_values=cache)
