@@ -159,7 +159,7 @@ def _decode(build: Builder, call: Node, read: dict[Node, _Cache], job: Job) -> N
                 tokens.append(build(aten.permute.default, cache.new, cache.orders[node]))
             else:
                 tokens.append(build.full([1, 1, 1, fake.shape[3]], 0, fake))
-        rest = named["operands"], named["scalars"], named["spec"], [], description, job.group.name, None
+        rest: Any = named["operands"], named["scalars"], named["spec"], [], description, job.group.name, None
         call.replace_all_uses_with(build(decode, named["q"], *tokens, *rest))
     call.graph.erase_node(call)
 

@@ -1,6 +1,7 @@
 """The private attributes of tensors and ops that we read."""
 
 import inspect
+import weakref
 
 import pytest
 import torch
@@ -52,3 +53,21 @@ def test_modes_are_noticed_and_can_be_left():
 @pytest.mark.skipif(torch.__version__ < "2.13", reason="older caches do not ask")
 def test_the_cache_asks_a_subclass_for_its_hash():
     assert "_stable_hash_for_caching" in inspect.getsource(autograd_cache)
+
+
+def test_a_tensor_owns_its_memory_alone_until_it_is_viewed():
+    x = torch.zeros(3)
+    assert tensors.is_sole_owner(x)
+    view = x[1:]
+    assert not tensors.is_sole_owner(x) and not tensors.is_sole_owner(view)
+    assert not tensors.is_sole_owner(torch.frombuffer(bytearray(4), dtype=torch.uint8))
+
+
+def test_a_tensor_with_weak_references_can_be_swapped():
+    class Other(torch.Tensor):
+        pass
+
+    x, other = torch.zeros(3), torch.Tensor._make_subclass(Other, torch.ones(2))
+    reference = weakref.ref(x)
+    tensors.swap(x, other)
+    assert type(reference()) is Other and x.tolist() == [1, 1] and other.tolist() == [0, 0, 0]
