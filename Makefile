@@ -22,8 +22,8 @@ test-all: test
 	$(PYTHON) -m pytest -m 'slow and not exhaustive'
 
 # What CI has no time for.
-test-exhaustive: SMOKE = exhaustive
-test-exhaustive: smoke
+test-exhaustive: SMOKE =
+test-exhaustive: smoke-2.11 smoke-2.14
 	$(PYTHON) -m pytest -m exhaustive
 
 lint: $(VENV)/installed
@@ -54,7 +54,7 @@ $(VENV)/peers: | $(VENV)/installed
 	DS_BUILD_OPS=0 $(PYTHON) -m pip install --target $@ --no-deps deepspeed einops hjson msgpack ninja py-cpuinfo
 
 # Older versions of torch, each in an environment of its own. They have no build for Python 3.15.
-smoke: smoke-2.11 smoke-2.14
+smoke: smoke-2.11
 
 smoke-%: $(VENV)/installed
 	$(PYTHON) -m uv venv --quiet --allow-existing --python $(OLDER_PYTHON) $(VENV)/torch-$*

@@ -94,7 +94,7 @@ def allocations(compiled):
 @pytest.mark.parametrize("program", PROGRAMS)
 def test_every_kernel_has_cubins_for_sm_90(found, program, name):
     compiled = found[program][name]
-    assert len(compiled["kernels"]) == compiled["code"].count("async_compile.triton(") > 0
+    assert len(compiled["kernels"]) == compiled["code"].count("@triton_heuristics.") > 0
     for kernel in compiled["kernels"]:
         assert {cubin["card"] for cubin in kernel["cubins"]} == {90}
         assert all(cubin["bytes"] for cubin in kernel["cubins"])

@@ -21,6 +21,11 @@ def _argument(x, convert=interpreter._implicit_cvt):
     return tl.tensor(interpreter.TensorHandle(np.array([x], np.float32), tl.float32), tl.float32)
 
 
+def _masked_load(builder, pointers, mask, *args, load=interpreter.InterpreterBuilder.create_masked_load):
+    """A scalar comparison is broadcast as an integer, which it then refuses as a mask."""
+    return load(builder, pointers, interpreter.TensorHandle(mask.data.astype(bool), tl.int1), *args)
+
+
 _LIBDEVICE = {"rsqrt": lambda x: 1 / tl.sqrt(x), "tanh": lambda x: 2 / (1 + tl.exp(-2 * x)) - 1}
 
 
@@ -34,6 +39,7 @@ def kernels_of(package):
             for name, function in names.items():
                 stack.enter_context(mock.patch.object(module, name, function, create=True))
         stack.enter_context(mock.patch.object(interpreter, "_implicit_cvt", _argument))
+        stack.enter_context(mock.patch.object(interpreter.InterpreterBuilder, "create_masked_load", _masked_load))
         stack.enter_context(mock.patch.object(Autotuner, "_bench", lambda *_, **__: [1.0] * 3))
         stack.enter_context(mock.patch.object(Autotuner, "check_disk_cache", lambda self, key, configs, bench: bench()))
         yield

@@ -90,6 +90,17 @@ def _loss(logits: Tensor, target: Tensor, /, loss_dtype: torch.dtype | None = No
     return loss.to(loss_dtype or logits.dtype), *others
 
 
+def _functional_loss(module: ModuleType) -> Function:
+    """For the function around the fused loss, at whose test of a class attribute Dynamo 2.16 gives up."""
+    output = module.CrossEntropyOutput
+
+    def loss(hidden: Tensor, weight: Tensor, target: Tensor, /, bias: Tensor | None, **options: Any) -> Any:
+        results = _fused_loss(hidden, weight, target, bias, **options)
+        return results[0] if all(x is None for x in results[1:]) else output(*results)
+
+    return matching(module.liger_fused_linear_cross_entropy, loss, _LOSS_OPTIONS, _IGNORED)
+
+
 _LOSS_OPTIONS = (
     *("ignore_index", "label_smoothing", "reduction", "softcap", "return_token_accuracy", "return_predicted_tokens"),
 )
@@ -107,6 +118,8 @@ _STAND_INS: dict[str, Function] = {
 
 
 def of_liger(module: ModuleType) -> Iterator[tuple[Any, Function]]:
+    if module.__name__ == "liger_kernel.transformers.functional" and hasattr(module, "CrossEntropyOutput"):
+        yield module.liger_fused_linear_cross_entropy, _functional_loss(module)
     for name, stand_in in _STAND_INS.items():
         if (function := vars(module).get(name)) and function.__module__ == module.__name__:
             further = _LOSS_OPTIONS if stand_in in (_loss, _fused_loss) else ()
