@@ -20,10 +20,17 @@ from cp_compile.ir.sizes import in_units
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 #: What a static cache has room for, beyond the prompt.
 ROOM = 256
+#: The tokens whose logits are compared. The rounding error of a single one varies tenfold.
+CHECKED = 16
+
+
+def _by_inductor(model):
+    """In a frame of its own. Only rank 0 runs it, and what Dynamo learns of its sizes must not reach our graphs."""
+    return torch.compile(lambda *args, **kwargs: model(*args, **kwargs))
 
 
 def _filled(config, length, is_static, device, place=lambda x: x):
-    """A cache of random keys and values, which cost as much to read as a real prompt's."""
+    """Random keys and values, which cost as much to read as a real prompt's."""
     cache = transformers.StaticCache(config, length + ROOM) if is_static else transformers.DynamicCache(config=config)
     torch.manual_seed(length)
     for layer in cache.layers:
@@ -44,24 +51,28 @@ def decoding(device, lengths):
     columns = "one device, eager", "Inductor", "ours", "speed-up", "over the best of both caches", "cache per rank"
     table = Table("decoding", "prompt", "cache", *columns)
     model = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32).to(device)
-    models = {"eager": model, "Inductor": torch.compile(model), "ours": cp_compile.prepare(copy.deepcopy(model))}
-    token = torch.tensor([[100]], device=device)
+    models = {"eager": model, "Inductor": _by_inductor(model), "ours": cp_compile.prepare(copy.deepcopy(model))}
+    tokens = torch.randint(model.config.vocab_size, (CHECKED, 1, 1), device=device)
 
-    def step(name, cache):
-        return [models[name](input_ids=token, past_key_values=cache).logits]
+    def steps(model, cache, count=CHECKED):
+        return [torch.cat([model(input_ids=token, past_key_values=cache).logits for token in tokens[:count]])]
 
-    def check(found):
-        for kind in kinds if dist.get_rank() == 0 else ():
-            harness.assert_same(found[kind, "ours"], found[kind, "eager"])
+    def in_float64(length):
+        return steps(copy.deepcopy(model).double(), _filled(model.config, length, False, device, torch.Tensor.double))
 
-    for length in lengths:
-        contenders, caches = {}, {}
+    def add_rows(length):
+        contenders, caches, exact = {}, {}, alone(functools.partial(in_float64, length))()
         for kind, is_static in kinds.items():
             fill = functools.partial(_filled, model.config, length, is_static, device)
             whole, caches[kind] = alone(fill)(), fill(lambda x: cp_compile.shard(x, 2))
-            contenders |= {(kind, name): alone(functools.partial(step, name, whole)) for name in ("eager", "Inductor")}
-            contenders[kind, "ours"] = functools.partial(step, "ours", caches[kind])
-        race(contenders, check, most_rounds=2)  # in which lengths become symbolic
+            found = steps(models["ours"], caches[kind])
+            if exact:  # as in the zoo, at most twice as far from float64 as one device
+                errors = harness.error(found, exact), harness.error(steps(model, whole), exact)
+                assert errors[0] <= 2 * errors[1], errors
+            for name, each in models.items():
+                step = functools.partial(steps, each, caches[kind] if name == "ours" else whole, 1)
+                contenders[kind, name] = step if name == "ours" else alone(step)
+        race(contenders, lambda _: None, most_rounds=1)  # in which lengths become symbolic
         times = race(contenders, lambda _: None, most_rounds=ROOM // 4)
         best = min(time for (_, name), time in times.items() if name != "ours")
         for kind in kinds:
@@ -69,6 +80,9 @@ def decoding(device, lengths):
             gains = f"{min(theirs) / ours:.2f}x", f"{best / ours:.2f}x"
             total = 2 * len(caches[kind].layers) * caches[kind].layers[0].keys.nbytes
             table.row(length, kind, *map(seconds, (*theirs, ours)), *gains, f"{_cache_bytes(caches[kind]) / total:.3f}")
+
+    for length in lengths:
+        add_rows(length)
     table.finish()
 
 
@@ -121,7 +135,7 @@ class RollingVideo(nn.Module):
 def video(device, lengths):
     columns = "one device, eager", "Inductor", "ours", "speed-up", "cache, one device", "per rank"
     table, model = Table("video", "tokens a block", *columns), RollingVideo().to(device)
-    models = {"eager": model, "Inductor": torch.compile(model), "ours": torch.compile(model, backend="cp")}
+    models = {"eager": model, "Inductor": _by_inductor(model), "ours": torch.compile(model, backend="cp")}
     sizes = []
 
     def check(found):
@@ -141,4 +155,4 @@ def video(device, lengths):
 
 
 if __name__ == "__main__":
-    harness.main(__doc__, {"decoding": (decoding, [8192, 32768, 65536]), "video": (video, [1560])})
+    harness.main(__doc__, {"decoding": (decoding, [8192, 32768]), "video": (video, [1560])})

@@ -3,12 +3,14 @@
 import contextlib
 import copy
 import os
+import weakref
 from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
 import transformers
+from inference import MODEL
 from models import causal_lm, tokens
 from oracle import exhaustive, relative_error, slow
 from torch._dynamo.utils import counters
@@ -91,6 +93,9 @@ def _steps(kind):
     assert len(with_keys) == 2 and not measured.gathered_bytes
     assert cache.layers[1].keys.local.data_ptr() == address
     assert_divided(cache, 1.05)
+    stored = weakref.ref(cache.layers[1].keys.local.untyped_storage())
+    del cache, exchanges, with_keys
+    assert stored() is None
 
 
 @pytest.mark.parametrize("kind", [slow("growing"), slow("static")])
@@ -180,3 +185,21 @@ def _pipeline():
 @pytest.mark.exhaustive
 def test_a_pipeline_of_diffusers(pair):
     pair.run(2, _pipeline, timeout=900)
+
+
+def _pretrained():
+    model = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
+    question = "Here is a list: " + ", ".join(map(str, range(0, 300, 3))) + ". What do these numbers have in common?"
+    chat = transformers.AutoTokenizer.from_pretrained(MODEL).apply_chat_template
+    prompt = chat([{"role": "user", "content": question}], add_generation_prompt=True, return_tensors="pt").input_ids
+    with prepared(model, "inductor") as ours:
+        for beams in (1, 3):
+            found, expected = (x.generate(prompt, max_new_tokens=32, num_beams=beams, **SCORES) for x in (ours, model))
+            assert torch.equal(found.sequences, expected.sequences)
+            assert_divided(found.past_key_values, 1.05)
+
+
+@pytest.mark.slow
+@pytest.mark.exhaustive
+def test_a_pretrained_model_greedy_and_with_beams(pair):
+    pair.run(2, _pretrained, timeout=1800)
