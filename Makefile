@@ -44,7 +44,7 @@ bench: $(VENV)/installed $(VENV)/peers
 	$(PYTHON) benchmarks/one_node.py --docs
 	$(LAUNCH) benchmarks/long_context.py --docs
 	$(LAUNCH) benchmarks/prefixes.py --docs
-	$(LAUNCH) benchmarks/inference.py --docs
+	$(LAUNCH) benchmarks/inference.py --docs --seconds 60
 	$(LAUNCH) benchmarks/overheads.py --docs
 	$(PYTHON) benchmarks/plans.py --docs
 	$(PYTHON) benchmarks/counts.py --docs

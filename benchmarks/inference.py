@@ -120,7 +120,7 @@ class RollingVideo(nn.Module):
 
     @classmethod
     def generate(cls, model, noise):
-        """The last block, and the caches."""
+        """The last block."""
         size, shape = noise.shape[1], (1, cls.CACHED * noise.shape[1], cls.WIDTH // 64, 64)
         caches = [[noise.new_zeros(shape) for _ in "kv"] for _ in range(cls.LAYERS)]
         for block in range(cls.BLOCKS):
@@ -128,29 +128,26 @@ class RollingVideo(nn.Module):
             for step in range(cls.STEPS):
                 start, rolls = size * min(block, cls.CACHED - 1), block >= cls.CACHED and step == 0
                 x = x - cp_compile.full(model(x, caches, start, rolls)) / 4
-        return x, caches
+        return x
 
 
 @torch.no_grad()
 def video(device, lengths):
-    columns = "one device, eager", "Inductor", "ours", "speed-up", "cache, one device", "per rank"
+    columns = "one device, eager", "Inductor", "ours", "speed-up", "peak under Inductor", "ours"
     table, model = Table("video", "tokens a block", *columns), RollingVideo().to(device)
     models = {"eager": model, "Inductor": _by_inductor(model), "ours": torch.compile(model, backend="cp")}
-    sizes = []
 
     def check(found):
         if dist.get_rank() == 0:
-            harness.assert_same(found["ours"][:1], found["eager"][:1])
-        stored = [x for layer in found["ours"][1] for x in layer]
-        sizes[:] = sum(x.nbytes for x in stored), harness.largest(sum(x.local.nbytes for x in stored))
+            harness.assert_same([found["ours"]], [found["eager"]])
 
     for length in lengths:
         noise = torch.randn(1, length, RollingVideo.WIDTH, device=device)
-        contenders = {name: functools.partial(RollingVideo.generate, each, noise) for name, each in models.items()}
-        *theirs, ours = race(
-            {name: x if name == "ours" else alone(x) for name, x in contenders.items()}, check
-        ).values()
-        table.row(length, *map(seconds, (*theirs, ours)), f"{min(theirs) / ours:.2f}x", *map(in_units, sizes))
+        runs = {name: functools.partial(RollingVideo.generate, each, noise) for name, each in models.items()}
+        runs |= {name: alone(runs[name]) for name in ("eager", "Inductor")}
+        *theirs, ours = race(runs, check).values()
+        peaks = [in_units(harness.peak_bytes(runs[name], device)[1]) for name in ("Inductor", "ours")]
+        table.row(length, *map(seconds, (*theirs, ours)), f"{min(theirs) / ours:.2f}x", *peaks)
     table.finish()
 
 

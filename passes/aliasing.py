@@ -55,7 +55,8 @@ def can_stay_sharded(written: Node) -> bool:
 
 
 def storage_of(node: Node) -> int:
-    return storage_id(view_base(value(node)))
+    """A tensor that has none, such as a sparse or a batched one, stands for its own."""
+    return storage_id(view_base(value(node))) if _is_strided(node) else id(value(node))
 
 
 def escaping_inputs(graph: Graph) -> set[Node]:

@@ -75,6 +75,7 @@ def _modes():
     return losses
 
 
+@pytest.mark.slow
 def test_one_loss_in_train_eval_and_no_grad(pool):
     first, second = pool.run(2, _modes)
     assert first == second == pytest.approx([first[0]] * 4, rel=1e-6)

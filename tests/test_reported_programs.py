@@ -10,6 +10,8 @@ from oracle import assert_close, cp, recording
 from ranks import group
 from torch.distributed.pipelining import PipelineStage, ScheduleGPipe
 
+import cp_compile
+
 
 class VideoLayer(torch.nn.Module):
     """It keeps its first block of frames, and rolls the others through a buffer of three blocks."""
@@ -36,11 +38,11 @@ def _video():
         x, cache, found = noise, [torch.zeros(1, 2, 111, 8) for _ in "kv"], {}
         for number in range(5):
             x = found[f"block {number}"] = layer(x.tanh(), cache, 37 * number)
-        return found | dict(zip("kv", cache))
+        return found | dict(zip("kv", cp_compile.full(cache)))
 
     layer, noise = VideoLayer(), torch.randn(1, 37, 16)
     with recording() as record:
-        assert_close(generate(cp(layer, strict=False)), generate(layer))
+        assert_close(generate(cp(layer)), generate(layer))
     assert [plan.call.group.size for plan in record.attention] == [2] * 5
 
 

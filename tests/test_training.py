@@ -41,6 +41,7 @@ def _mixed_precision(dtype):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.slow
 def test_autocast_scaler_and_accumulation(pool, dtype):
     pool.run(2, _mixed_precision, dtype)
 

@@ -23,6 +23,7 @@ def _matches(program, length, options, **shape):
 
 
 @pytest.mark.parametrize("program", [causal, bidirectional])
+@pytest.mark.slow
 def test_ring_gradients_on_four_ranks(pool, program):
     assert pool.run(4, _matches, program, 1031, {"strategy": "ring"}, kv_heads=2) == [4] * 4
 

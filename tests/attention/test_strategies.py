@@ -103,6 +103,7 @@ def _uneven(strategy):
 
 
 @pytest.mark.parametrize("strategy", ["ring", "all_gather", "hybrid"])
+@pytest.mark.slow
 def test_work_moves_from_a_rank_with_a_long_document(queued, strategy):
     for balanced, imbalance in queued.run(4, _uneven, strategy):
         assert balanced and imbalance < 1.2

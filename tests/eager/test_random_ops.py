@@ -22,5 +22,6 @@ def _run(seeds):
 
 
 @pytest.mark.parametrize("ranks", [2, 3])
+@pytest.mark.slow
 def test_views_writes_and_gradients_match_one_device(pool, ranks):
     pool.run(ranks, _run, SEEDS[ranks % 2 :: 2])

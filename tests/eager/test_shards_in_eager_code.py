@@ -119,6 +119,7 @@ def _into_another_graph(compiler):
 @pytest.mark.parametrize(
     "compiler", ["eager", pytest.param("inductor", marks=[pytest.mark.slow, pytest.mark.exhaustive])]
 )
+@pytest.mark.slow
 def test_results_and_views_go_on_into_a_graph(pool, compiler):
     pool.run(2, _into_another_graph, compiler)
 

@@ -47,6 +47,7 @@ def test_byte_counts_are_those_of_a_real_run(pool, strategy, ranks):
     pool.run(ranks, _bytes, strategy)
 
 
+@pytest.mark.slow
 def test_a_meta_model_with_a_million_tokens():
     length = 2**20
     with torch.device("meta"):
@@ -97,6 +98,7 @@ def test_bad_world_size():
         explain(torch.nn.Identity(), torch.ones(1), world_size=0)
 
 
+@pytest.mark.slow
 def test_each_pass_shows_in_torch_logs():
     script = "import torch, cp_compile; x = torch.ones(1, 1, 16, 4)\n"
     script += "cp_compile.explain(torch.nn.functional.scaled_dot_product_attention, x, x, x, world_size=2)"

@@ -40,6 +40,7 @@ def fresh():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("case", [("Llama", True), exhaustive(("Llama", False)), exhaustive(("Mixtral", True))])
+@pytest.mark.exhaustive
 def test_the_prediction_holds_under_inductor(fresh, case):
     fresh.run(2, _measured, *case, timeout=600)
 

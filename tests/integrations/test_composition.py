@@ -100,6 +100,7 @@ def _data_parallel(wrapper, cp_size, per_block, once):
         ("dp only", 2, True, True),
     ],
 )
+@pytest.mark.slow
 def test_one_global_batch_however_it_is_divided(world, wrapper, cp_size, per_block, once):
     reduced = world(_data_parallel, wrapper, cp_size, per_block, once)[0]
     leaves_it_to_the_wrapper = cp_size == 1 or (once and wrapper != "dp only")
@@ -298,6 +299,7 @@ def _tensor_parallel(style):
 
 
 @pytest.mark.parametrize("style", ["local", "dtensor", "sequence", "fsdp"])
+@pytest.mark.slow
 def test_tensor_parallelism(world, style):
     world(_tensor_parallel, style)
 
@@ -363,6 +365,7 @@ def train(cp_size, steps, folder, load):
     return {name: whole(x).tolist() for name, x in model.state_dict().items()}
 
 
+@pytest.mark.slow
 def test_a_clipped_run_saved_at_cp_2_resumes_at_cp_4_and_on_one_device(world, tmp_path):
     expected = train(None, range(4), None, False)
     world(train, 2, range(2), tmp_path, False)

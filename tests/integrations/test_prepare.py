@@ -104,5 +104,6 @@ def _generation():
     assert record.attention[0].call.group.size == 2
 
 
+@pytest.mark.slow
 def test_a_prepared_model_generates_sharded(world):
     world(_generation)

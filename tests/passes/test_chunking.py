@@ -248,5 +248,6 @@ def _symbolic_width():
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_symbolic_number_of_targets_for_each_token(pool):
     pool.run(2, _symbolic_width)

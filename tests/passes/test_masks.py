@@ -45,6 +45,7 @@ def _combination(names, form, alibi, length, seed, strategy):
 @example(names=["causal", "left padding"], form="bool", alibi=False, length=601, seed=0, strategy="ring", ranks=3)
 @example(names=["causal", "left padding"], form="finfo", alibi=False, length=601, seed=0, strategy="ring", ranks=3)
 @example(names=["right padding", "dense"], form="bool", alibi=False, length=601, seed=0, strategy="auto", ranks=2)
+@pytest.mark.slow
 def test_any_combination_matches(pool, names, form, alibi, length, seed, strategy, ranks):
     pool.run(ranks, _combination, names, form, alibi, length, seed, strategy)
 
@@ -203,6 +204,7 @@ def _family(family, config, form):
         ("Gemma2", {"sliding_window": 50, "attn_logit_softcapping": 2.0, "attn_implementation": "eager"}, "right"),
     ],
 )
+@pytest.mark.slow
 def test_transformers_models_build_no_square(pool, family, config, form):
     pool.run(2, _family, family, config, form)
 

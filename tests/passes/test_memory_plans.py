@@ -202,6 +202,7 @@ def _head_groups(strategy, heads, kv_heads, groups):
 @pytest.mark.parametrize(
     "case", [("auto", 8, 2, 4), ("all_to_all", 12, 6, 3), slow(("all_gather", 4, 1, 4)), slow(("ring", 7, 7, 7))]
 )
+@pytest.mark.slow
 def test_heads_in_groups(queued, case):
     queued.run(3 if case[0] == "auto" else 4, _head_groups, *case)
 

@@ -131,7 +131,7 @@ def test_boundaries_mark_shards_in_and_out():
     graph = job.module.graph
     boundaries.take_shard(graph, graph.find_nodes(op="placeholder")[0], BoundaryShard(2), GROUP)
     boundaries.return_shards(graph, job)
-    assert job.convention.shards == {0: (2, 1, False)}
+    assert job.convention.shards == {0: (2, 1, False, False, False)}
     assert_expected_inline(
         text(graph),
         """\

@@ -56,6 +56,7 @@ def _checkpointed_adapters():
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_lora_under_checkpoints(world):
     world(_checkpointed_adapters)
 

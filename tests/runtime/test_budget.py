@@ -153,5 +153,6 @@ def _under_fsdp(is_checkpointed):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("is_checkpointed", [exhaustive(False), True])
+@pytest.mark.exhaustive
 def test_under_fsdp2(world, is_checkpointed):
     world(_under_fsdp, is_checkpointed)
