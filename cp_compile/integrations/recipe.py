@@ -50,7 +50,7 @@ class Recipe:
         subgroups = world_state().part(Subgroups)
         if cp not in subgroups:
             subgroups[cp] = dist.group.WORLD if cp == world else dist.new_subgroups(cp)[0]
-        return Recipe(cp, options | {"mesh": subgroups[cp]}, arguments)
+        return Recipe(cp, options | {"mesh": subgroups[cp]}, arguments, caches="sharded" if cp > 1 else "full")
 
     @property
     def groups(self) -> int:

@@ -128,9 +128,8 @@ def _can_decode(call: Node, cached: Node, job: Job) -> bool:
     named = arguments(call)
     spec = Spec.from_text(named["spec"])
     is_only_read_as_keys = cached not in (named["q"], *named["operands"])
-    return is_only_read_as_keys and not (
-        spec.dropout or spec.listed or job.sharding.is_long(value(named["q"]).shape[2])
-    )
+    has_few_queries = not job.sharding.is_long(value(named["q"]).shape[2])
+    return is_only_read_as_keys and has_few_queries and not (spec.dropout or spec.listed)
 
 
 def _order(view: Node, cache: _Cache) -> list[int] | None:

@@ -57,16 +57,13 @@ def _return_as_given(graph: Graph, job: Job, number: int, cache: Node) -> None:
 
 def _obstacle(cache: Node, given: Tensor, dim: int, is_shared: bool) -> str | None:
     """What keeps a cache from being sharded, and the fix."""
+    replace = f"Replace it by cp_compile.shard(cache, {dim})"
     if not can_stay_sharded(cache):
         return "the graph returns a view of it. Return a clone"
     if isinstance(given, ShardedTensor):
-        return (
-            f"it has been gathered. Replace it by cp_compile.shard(cache, {dim})"
-            if given._contents.is_materialized
-            else None
-        )
+        return f"it has been gathered. {replace}" if given._contents.is_materialized else None
     if is_buffer(cache) or type(given) is not Tensor:
-        return f"it may be part of a state_dict. Replace it by cp_compile.shard(cache, {dim})"
+        return f"it may be part of a state_dict. {replace}"
     if is_shared or view_base(given) is not given or not is_dense(given):
         return "it is a view of another tensor. Give each cache a tensor of its own"
     return None

@@ -12,8 +12,10 @@ import torch.distributed as dist
 import transformers
 from inference import MODEL
 from models import causal_lm, tokens
-from oracle import exhaustive, relative_error, slow
+from oracle import cp, exhaustive, relative_error, slow
+from ranks import group
 from torch._dynamo.utils import counters
+from torch.nn.parallel import DistributedDataParallel
 
 import cp_compile
 from cp_compile.attention import decoding
@@ -203,3 +205,20 @@ def _pretrained():
 @pytest.mark.exhaustive
 def test_a_pretrained_model_greedy_and_with_beams(pair):
     pair.run(2, _pretrained, timeout=1800)
+
+
+def _under_ddp():
+    model = causal_lm(intermediate_size=8000, initializer_range=0.05).eval()  # several buckets
+    wrapped = DistributedDataParallel(copy.deepcopy(model), process_group=group(), bucket_cap_mb=1)
+    compiled, caches = cp(wrapped, fullgraph=False, outputs="sharded"), [transformers.DynamicCache() for _ in range(2)]
+    for ids in (tokens(40, 1), tokens(1, 1)):
+        with torch.no_grad():
+            found, expected = (x(ids, past_key_values=cache).logits for x, cache in zip((compiled, model), caches))
+        assert relative_error(cp_compile.full(found), expected) < 1e-5
+    assert_divided(caches[0], 1.15)
+
+
+@pytest.mark.slow
+@pytest.mark.exhaustive
+def test_a_cache_in_the_pieces_that_ddp_cuts(pair):
+    pair.run(2, _under_ddp)
