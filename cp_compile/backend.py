@@ -64,18 +64,18 @@ def backend(
     _add_guards(ours, job.device)
 
     pipeline.run_before_autograd(job)
-    is_piece = job.is_piece  # whose real inputs may be sharded, or packed
-    with_budget = plan_memory(job, is_piece)
+    # A piece's real inputs may be sharded, or packed.
+    with_budget = plan_memory(job)
     may_share = settings.share_prefixes and not job.convention.caches
-    may_share = may_share and (is_piece or any(map(packing_of, inputs)) or find_source(job) is not None)
+    may_share = may_share and (job.is_piece or any(map(packing_of, inputs)) or find_source(job) is not None)
     search = Search(job) if may_share else None
-    finish = functools.partial(_finish, inductors_options=theirs, is_piece=is_piece)
+    finish = functools.partial(_finish, inductors_options=theirs)
     return with_budget(SharingGraph(finish(job), job.convention, search, finish) if search else finish(job))
 
 
-def _finish(job: Job, inductors_options: dict[str, Any], is_piece: bool) -> Callable[..., Any]:
+def _finish(job: Job, inductors_options: dict[str, Any]) -> Callable[..., Any]:
     compiled = _compile(job, inductors_options)
-    if not (job.is_parallel or is_piece) and job.convention.is_dynamos:
+    if not (job.is_parallel or job.is_piece) and job.convention.is_dynamos:
         return compiled
     group = job.group if job.is_parallel else Group()
     work = (job.flops or Flops()).on_one_rank(group.size)

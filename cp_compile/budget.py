@@ -13,7 +13,7 @@ from cp_compile.passes.nodes import all_nodes, is_tensor, outputs_of, source_lin
 from cp_compile.runtime.budget import BudgetedGraph, Demands, Ledger, Role
 
 
-def plan_memory(job: Job, is_piece: bool) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+def plan_memory(job: Job) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
     """Sets the job's plan, and returns the wrapper for its compiled graph."""
     budget, group = job.settings.memory_budget, job.group
     if budget is None or not job.footprints:
@@ -25,7 +25,7 @@ def plan_memory(job: Job, is_piece: bool) -> Callable[[Callable[..., Any]], Call
     def read_symbols(args: Sequence[Any]) -> list[Any]:
         return [args[number] if read is int else read(args[number]) for number, read in places.values()]
 
-    role = Role.PIECE if is_piece else Role.WHOLE if _is_whole(job) else Role.PART
+    role = Role.PIECE if job.is_piece else Role.WHOLE if _is_whole(job) else Role.PART
     demands, sizes = Demands(_identity(job), job.footprints, list(places), role), read_symbols(examples)
     plan = job.memory_plan = group.part(Ledger).choose(demands.at(list(map(hint, sizes))), budget)
     job.program = fingerprint((job.program, plan))

@@ -8,6 +8,7 @@ from torch.fx import Graph
 
 from cp_compile.compat.dynamo import allow_guards_on_marked_sizes, detach_graph, log_graph
 from cp_compile.passes import aot, first_trace
+from cp_compile.passes.aliasing import is_inference
 from cp_compile.passes.caches.growing import take_out_caches
 from cp_compile.passes.caches.written import find_written_caches
 from cp_compile.passes.capture import capture
@@ -89,6 +90,11 @@ def _is_real_and_has_peers(job: Job) -> bool:
     return _has_peers(job) and not job.is_dry_run
 
 
+def _shards_caches(job: Job) -> bool:
+    is_allowed = _is_real_and_has_peers(job) and job.settings.outputs != "full" and not job.is_piece
+    return is_allowed and is_inference(job.module.graph)
+
+
 def _is_parallel(job: Job) -> bool:
     return job.is_parallel
 
@@ -107,8 +113,8 @@ PASSES = [
     Pass(DYNAMO, report_skipped_attention, _is_real_and_has_peers),
     Pass(DYNAMO, capture),
     Pass(DYNAMO, return_input_views, _has_peers),
-    Pass(DYNAMO, take_out_caches, _has_peers),
-    Pass(DYNAMO, find_written_caches, _has_peers),
+    Pass(DYNAMO, take_out_caches, _shards_caches),
+    Pass(DYNAMO, find_written_caches, _shards_caches),
     Pass(DYNAMO, take_inputs),
     Pass(DYNAMO, name_sequence, _has_peers),
     Pass(DYNAMO, apply_learned_axes, _is_real_and_has_peers),

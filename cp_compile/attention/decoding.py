@@ -16,7 +16,7 @@ from cp_compile.attention.ops import fake_forward
 from cp_compile.comm import collectives
 from cp_compile.comm.group import Group
 from cp_compile.ir import expr
-from cp_compile.ir.layout import Layout
+from cp_compile.ir.layout import Layout, Shard
 from cp_compile.ir.sizes import inverse_order
 from cp_compile.ir.spec import Spec
 from cp_compile.kernels import few_queries
@@ -74,10 +74,10 @@ def _read(group: Group, new: Tensor, description: Sequence[int]) -> Cached:
 
 
 def _values(q: Tensor, layout: Layout, rank: int, operands: Sequence[Tensor], scalars: Sequence[int]) -> expr.Values:
-    runs = [torch.arange(start, stop, device=q.device) for start, stop, _ in [(0, 0, 0), *layout.stored_runs(rank)]]
+    positions = Shard(0, layout).positions(rank, q.device)
     b, h, row = (torch.arange(size, device=q.device) for size in q.shape[:3])
     variables = {"b": b.view(-1, 1, 1, 1), "h": h.view(1, -1, 1, 1), "q": row.view(1, 1, -1, 1)}
-    return expr.Values(variables | {"kv": torch.cat(runs).view(1, 1, 1, -1)}, operands, scalars)
+    return expr.Values(variables | {"kv": positions.view(1, 1, 1, -1)}, operands, scalars)
 
 
 def _attend(q: Tensor, k: Tensor, v: Tensor, spec: Spec, values: Callable[[], expr.Values]) -> Tensor:

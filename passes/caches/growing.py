@@ -18,7 +18,7 @@ from cp_compile.compat.tensors import detect_fake_mode
 from cp_compile.ir.convention import ViewOutput
 from cp_compile.ir.sizes import same
 from cp_compile.ir.spec import Spec
-from cp_compile.passes.aliasing import is_inference, is_pristine, storage_of
+from cp_compile.passes.aliasing import is_pristine, storage_of
 from cp_compile.passes.builder import Builder
 from cp_compile.passes.job import Job
 from cp_compile.passes.nodes import arguments, aten, is_tensor, name_of, outputs_of, set_output, value
@@ -49,8 +49,6 @@ class _Cache:
 
 
 def take_out_caches(graph: Graph, job: Job) -> None:
-    if not is_inference(graph) or job.settings.outputs == "full" or job.is_dry_run or job.is_piece:
-        return
     found = (_find(job, number, node) for number, node in enumerate(graph.find_nodes(op="placeholder")))
     caches = _in_pairs([cache for cache in found if cache])
     if not caches:

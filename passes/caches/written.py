@@ -9,7 +9,7 @@ from cp_compile.attention.ops import attention
 from cp_compile.compat.dynamo import is_buffer, source_name
 from cp_compile.compat.sizes import hint
 from cp_compile.compat.tensors import view_base
-from cp_compile.passes.aliasing import can_stay_sharded, is_inference, storage_of
+from cp_compile.passes.aliasing import can_stay_sharded, storage_of
 from cp_compile.passes.job import Job
 from cp_compile.passes.nodes import is_dense, is_tensor, name_of, outputs_of, tensor_operands, value
 from cp_compile.passes.views import leave_to_eager_code
@@ -28,8 +28,6 @@ def keys_and_values(graph: Graph) -> dict[int, Tensor]:
 
 def find_written_caches(graph: Graph, job: Job) -> None:
     """The inputs in which the graph stores some tokens, and which attention reads. Plain ones are to be sharded."""
-    if job.settings.outputs == "full" or job.is_dry_run or job.is_piece or not is_inference(graph):
-        return
     inputs, read = graph.find_nodes(op="placeholder"), keys_and_values(graph)
     owners = collections.Counter(map(storage_of, filter(is_tensor, inputs)))
     stores = [tensor_operands(x) for x in graph.nodes if name_of(x) in _STORES]

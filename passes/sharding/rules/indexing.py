@@ -1,6 +1,7 @@
 """The rules of ops that index, sort, pad or repeat along dimensions other than the sharded one."""
 
 import dataclasses
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -82,10 +83,14 @@ def unselected_dims(node: Node, named: dict[str, Any]) -> Factors:
     return Factors([labels, rest], [labels]) if "src" in named else Factors([labels], [rest] * len(results_of(node)))
 
 
+def has_mask(indices: Sequence[Node | None]) -> bool:
+    return any(x is not None and value(x).dtype in (torch.bool, torch.uint8) for x in indices)
+
+
 def _indexing(named: dict[str, Any]) -> tuple[Labels, list[Labels], Labels, list[Size]] | None:
     """For ``self[indices]``: the labels of self, of each index and of the result, and the result's shape."""
     indices, sizes = [x for x in named["indices"] if x is not None], value(named["self"]).shape
-    if any(value(x).dtype in (torch.bool, torch.uint8) for x in indices):
+    if has_mask(indices):
         return None
     span, places = index_dims(named["indices"], len(sizes))
     spanned = torch.broadcast_shapes(*(value(x).shape for x in indices))

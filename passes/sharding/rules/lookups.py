@@ -21,7 +21,7 @@ from cp_compile.passes.nodes import arguments, aten, index_dims, packet, size_in
 from cp_compile.passes.sharding.builder import ShardBuilder
 from cp_compile.passes.sharding.decisions import OpStrategy, Sharding
 from cp_compile.passes.sharding.rule import Offer, declare, rule
-from cp_compile.passes.sharding.rules.indexing import unindexed_dims
+from cp_compile.passes.sharding.rules.indexing import has_mask, unindexed_dims
 from cp_compile.passes.sharding.rules.sorted_tokens import within_rank
 
 _LOOK_UPS = (aten.index, aten._unsafe_index, aten.index_put, aten._unsafe_index_put)
@@ -161,20 +161,16 @@ def multiplies(node: Node) -> bool:
     return size_in_bytes(named.get("values", node)) >= _MANY_TIMES * size_in_bytes(named["self"])
 
 
-def _is_by_mask(node: Node) -> bool:
-    return any(x is not None and value(x).dtype in (torch.bool, torch.uint8) for x in node.args[1])
-
-
 @rule(aten.index_put)
 def _store(node: Node, offer: Offer, sharding: Sharding) -> OpStrategy | None:
-    is_table = offer.slot == 0 and not offer.is_result and not _is_by_mask(node)
+    is_table = offer.slot == 0 and not offer.is_result and not has_mask(node.args[1])
     along_tokens = Lookup(node, sharding).following(offer.shard) if is_table else None
     return along_tokens or unindexed_dims(node, offer, sharding)
 
 
 def _look_up(node: Node, sharding: Sharding) -> OpStrategy | None:
     """Where a look-up runs along an anchored sequence, move the entries it names and gather nothing."""
-    if _is_by_mask(node):
+    if has_mask(node.args[1]):
         return None
     if node in sharding.strategies and multiplies(node):
         return None
